@@ -123,7 +123,7 @@ class FakeRunner:
 
     def _compute(self, chunk):
         """Write the chunk's KV, and return for each row what `_sample` needs to know."""
-        pages = chunk.slot.pages
+        pages = chunk.slot.tables[0]
 
         def slot(position):
             return pages[position // BLOCK_TOKENS], position % BLOCK_TOKENS

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from staffel_kernels import PAGE_TOKENS
+from staffel_kernels.interface.batch import Batch, Rows
 from staffel_kernels.interface.blocks import fill_from
-from staffel_kernels.interface.kernels import Batch, Cache, KvCache, Rows
+from staffel_kernels.interface.caches import Cache, KvCache
 from staffel_kernels.interface.shapes import AttentionShape
 
 SPARE_ROWS = 2
@@ -68,6 +69,7 @@ class Chunk:
 
     pages: list[int]
     positions: range
+    batch_slot: int = 0
 
 
 def batch_of(chunks: Sequence[Chunk], token_ids: Sequence[int] = ()) -> Batch:
@@ -84,6 +86,7 @@ def batch_of(chunks: Sequence[Chunk], token_ids: Sequence[int] = ()) -> Batch:
             [pages[p // PAGE_TOKENS] * PAGE_TOKENS + p % PAGE_TOKENS for pages, p in tokens]
         ),
         sequence_starts=int32([0, *accumulate(len(chunk.positions) for chunk in chunks)]),
+        batch_slots=int32([chunk.batch_slot for chunk in chunks]),
         page_table=torch.stack([int32((c.pages + [NO_PAGE] * width)[:width]) for c in chunks]),
         logit_rows=int32(range(len(tokens))),
     )

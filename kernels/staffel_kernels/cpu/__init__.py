@@ -22,10 +22,11 @@ from staffel_kernels.cpu.library import has_bf16_dot, instruction_sets
 from staffel_kernels.cpu.matrices import Bf16Form, CpuHeadMatrices, CpuMatrix, CpuSwiGlu, Packer
 from staffel_kernels.cpu.memory import WeightArena, WeightMemory
 from staffel_kernels.cpu.sampling import sample
+from staffel_kernels.interface.batch import Batch, Rows, for_groups
 from staffel_kernels.interface.host_graph_runner import HostGraphRunner
-from staffel_kernels.interface.kernels import Batch, ExpertWeights, Rows, TopK
 from staffel_kernels.interface.sampling import Sampled, SamplingMetadata
 from staffel_kernels.interface.shapes import AttentionShape, LatentShape, Routing
+from staffel_kernels.interface.weights import ExpertWeights, TopK
 
 __all__ = ["CpuKernels", "has_bf16_dot", "instruction_sets"]
 
@@ -151,8 +152,8 @@ class CpuKernels:
     def interleave(self, call: Callable[..., None], *rows: Rows) -> None:
         self._launcher.interleave(lambda: call(*map(Rows.live, rows)))
 
-    def graph_runner(self, batch: Batch) -> HostGraphRunner:
-        return HostGraphRunner(batch, self.capture, self.sample)
+    def graph_runner(self, batch: Batch, group_count: int = 1) -> HostGraphRunner:
+        return HostGraphRunner(for_groups(batch, group_count), self.capture, self.sample)
 
     def capture(self, forward: Callable[[], None]) -> Callable[[], None]:
         """Record the kernels and interleaved calls of `forward`, and return their replay.

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from staffel_kernels.interface.kernels import Rows
+from staffel_kernels.interface.batch import Rows
 
 # A tensor or array stands for its address, None for NULL, and a tuple for a nested struct.
 Field: TypeAlias = (

@@ -12,8 +12,9 @@ from staffel_kernels.cpu.arguments import NO_ROWS, Field, checked, indices_field
 from staffel_kernels.cpu.launcher import Launcher
 from staffel_kernels.cpu.library import load_library
 from staffel_kernels.cpu.memory import reserve
+from staffel_kernels.interface.batch import Batch, Rows
 from staffel_kernels.interface.blocks import DirectCopier
-from staffel_kernels.interface.kernels import Batch, LatentHeads, LatentRows, Rows
+from staffel_kernels.interface.caches import LatentHeads, LatentRows
 from staffel_kernels.interface.shapes import AttentionShape, LatentShape
 
 _TILE_COLUMNS = 32
@@ -32,7 +33,7 @@ class _Pages:
         value_size: int,
     ) -> None:
         layers = shape.layer_count
-        if min(*vars(shape).values(), page_count) < 1:
+        if min(layers, shape.head_count, kv_heads, value_size, page_count) < 1:
             raise ValueError(f"a cache of {page_count} pages of {shape} is empty")
         self._rope_size = key_size - value_size or key_size
         if self._rope_size % 2 or shape.head_count % kv_heads:

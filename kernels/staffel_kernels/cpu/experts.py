@@ -8,8 +8,9 @@ from torch import Tensor
 from staffel_kernels.cpu.arguments import Structs, checked, rows_field
 from staffel_kernels.cpu.launcher import Launcher
 from staffel_kernels.cpu.matrices import Packer
-from staffel_kernels.interface.kernels import ExpertWeights, Rows, TopK
+from staffel_kernels.interface.batch import Rows
 from staffel_kernels.interface.shapes import Routing
+from staffel_kernels.interface.weights import ExpertWeights, TopK
 
 
 def route(

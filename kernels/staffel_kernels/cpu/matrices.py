@@ -13,8 +13,9 @@ from staffel_kernels.cpu.arguments import Field, Structs, checked, indices_field
 from staffel_kernels.cpu.launcher import Launcher
 from staffel_kernels.cpu.library import load_library
 from staffel_kernels.cpu.memory import WeightMemory
-from staffel_kernels.interface.kernels import Int4Weight, Rows
+from staffel_kernels.interface.batch import Rows
 from staffel_kernels.interface.shapes import INT4_GROUP
+from staffel_kernels.interface.weights import Int4Weight
 
 _PANEL_COLUMNS = 32
 _REVISION = 1  # of the layouts, since workers of two releases may share their weights

@@ -20,8 +20,9 @@ from staffel_kernels.cuda.matrices import TritonHeadMatrices, TritonMatrix, Trit
 from staffel_kernels.cuda.routing import route
 from staffel_kernels.cuda.rows import add_rms_norm, norm_heads, take_rows
 from staffel_kernels.cuda.tuning import Tuner
-from staffel_kernels.interface.kernels import Batch, ExpertWeights, Rows, TopK
+from staffel_kernels.interface.batch import Batch, Rows
 from staffel_kernels.interface.shapes import AttentionShape, LatentShape, Routing
+from staffel_kernels.interface.weights import ExpertWeights, TopK
 
 
 class TritonKernels:

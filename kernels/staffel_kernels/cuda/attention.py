@@ -17,7 +17,7 @@ from staffel_kernels.cuda.grouped_weights import load_tile
 from staffel_kernels.cuda.launcher import Launcher, blocks, jit, padded
 from staffel_kernels.cuda.matrices import add_matmul
 from staffel_kernels.cuda.work_items import ITEM_WORDS, MERGE_WORDS, SLOT_VALUES, WorkItems
-from staffel_kernels.interface.kernels import Rows
+from staffel_kernels.interface.batch import Rows
 
 State = tuple[tl.tensor, tl.tensor, tl.tensor]  # quoted in kernels, or Triton evaluates it
 

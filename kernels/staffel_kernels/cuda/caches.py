@@ -19,7 +19,8 @@ from staffel_kernels.cuda.matrices import TritonHeadMatrices
 from staffel_kernels.cuda.paged_attention import PagedAttention
 from staffel_kernels.cuda.prompt_attention import Piece, PromptAttention, gather, join
 from staffel_kernels.cuda.tiles import ANY_TOKENS
-from staffel_kernels.interface.kernels import Batch, LatentHeads, LatentRows, Rows
+from staffel_kernels.interface.batch import Batch, Rows
+from staffel_kernels.interface.caches import LatentHeads, LatentRows
 from staffel_kernels.interface.shapes import AttentionShape, LatentShape
 
 _PAGE = tl.constexpr(PAGE_TOKENS)

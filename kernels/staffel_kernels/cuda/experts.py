@@ -17,7 +17,8 @@ from staffel_kernels.cuda.matrices import add_matmul
 from staffel_kernels.cuda.rows import gated
 from staffel_kernels.cuda.tiles import MatmulTile, expert_tiles
 from staffel_kernels.cuda.tuning import Work, row_bucket
-from staffel_kernels.interface.kernels import ExpertWeights, Rows, TopK
+from staffel_kernels.interface.batch import Rows
+from staffel_kernels.interface.weights import ExpertWeights, TopK
 
 _COLUMNS = 1024
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from staffel_kernels.cuda.launcher import FEW_TOKENS, Launcher, PrefillChunk
 from staffel_kernels.cuda.sampling import Sampler, read_results
 from staffel_kernels.cuda.slots import DeviceSlots
-from staffel_kernels.interface.kernels import Batch
+from staffel_kernels.interface.batch import Batch
 from staffel_kernels.interface.sampling import Sampling
 from staffel_kernels.interface.step import PLACEHOLDER, Joined, SampleInput, StepInput, StepOutput
 

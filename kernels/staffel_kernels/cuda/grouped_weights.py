@@ -8,8 +8,8 @@ from torch import Tensor
 
 from staffel_kernels.cuda.launcher import Launcher, blocks, jit
 from staffel_kernels.cuda.packing import SEGMENT, Packed, pack, unpack
-from staffel_kernels.interface.kernels import Int4Weight
 from staffel_kernels.interface.shapes import INT4_GROUP
+from staffel_kernels.interface.weights import Int4Weight
 
 TILE_INPUTS = SEGMENT
 _GROUP = tl.constexpr(INT4_GROUP)

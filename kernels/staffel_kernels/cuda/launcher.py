@@ -11,7 +11,7 @@ from torch import Tensor
 
 from staffel_kernels.cuda.device import Device
 from staffel_kernels.cuda.tuning import Tuner
-from staffel_kernels.interface.kernels import Rows
+from staffel_kernels.interface.batch import Rows
 
 FEW_TOKENS = 16  # the most that a decode has in a step, with its drafts
 

@@ -11,7 +11,7 @@ from staffel_kernels.cuda.grouped_weights import TILE_INPUTS, GroupedWeights, lo
 from staffel_kernels.cuda.launcher import Launcher, blocks, jit
 from staffel_kernels.cuda.tiles import MatmulTile, matmul_tiles
 from staffel_kernels.cuda.tuning import Work, row_bucket
-from staffel_kernels.interface.kernels import Rows
+from staffel_kernels.interface.batch import Rows
 
 _LOOKED_UP_ROWS = 16
 

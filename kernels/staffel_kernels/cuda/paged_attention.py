@@ -11,7 +11,7 @@ from staffel_kernels.cuda.launcher import Launcher
 from staffel_kernels.cuda.tiles import ANY_TOKENS, Tiling, attention_tilings
 from staffel_kernels.cuda.tuning import Work
 from staffel_kernels.cuda.work_items import WorkItems
-from staffel_kernels.interface.kernels import Batch, Rows
+from staffel_kernels.interface.batch import Batch, Rows
 
 # What tuning times, as sequences, new tokens and length.
 _DECODE_TRIAL, _PREFILL_TRIAL = (128, 1, 1024), (1, 512, 8192)

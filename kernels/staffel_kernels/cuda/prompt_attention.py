@@ -17,7 +17,7 @@ from torch import Tensor
 
 from staffel_kernels import PAGE_TOKENS
 from staffel_kernels.cuda.launcher import Launcher, PrefillChunk, blocks, jit_for_any, padded
-from staffel_kernels.interface.kernels import Batch
+from staffel_kernels.interface.batch import Batch
 
 log = logging.getLogger(__name__)
 

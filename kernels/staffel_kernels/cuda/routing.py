@@ -4,8 +4,9 @@ import triton.language as tl
 from torch import Tensor
 
 from staffel_kernels.cuda.launcher import Launcher, jit, padded
-from staffel_kernels.interface.kernels import Rows, TopK
+from staffel_kernels.interface.batch import Rows
 from staffel_kernels.interface.shapes import Routing
+from staffel_kernels.interface.weights import TopK
 
 
 @jit

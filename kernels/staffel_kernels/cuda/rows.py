@@ -4,7 +4,7 @@ import triton.language as tl
 from torch import Tensor
 
 from staffel_kernels.cuda.launcher import Launcher, blocks, jit, padded
-from staffel_kernels.interface.kernels import Rows
+from staffel_kernels.interface.batch import Rows
 
 _COLUMNS = 1024
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from staffel_kernels import PAGE_TOKENS
 from staffel_kernels.cuda.launcher import Launcher, jit
-from staffel_kernels.interface.kernels import Batch
+from staffel_kernels.interface.batch import Batch
 from staffel_kernels.interface.step import PLACEHOLDER, StepInput
 
 _PAGE, _PLACEHOLDER = tl.constexpr(PAGE_TOKENS), tl.constexpr(PLACEHOLDER)

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from staffel_kernels.cuda.launcher import Launcher, blocks, jit, jit_for_any, padded
 from staffel_kernels.cuda.tiles import Tiling
-from staffel_kernels.interface.kernels import Batch, Rows
+from staffel_kernels.interface.batch import Batch, Rows
 
 SLOT_VALUES = 32 << 20
 _ITEM_WORDS, _MERGE_WORDS = 8, 4

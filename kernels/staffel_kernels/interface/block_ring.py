@@ -49,6 +49,7 @@ class BlockRing:
     def __init__(
         self, block_bytes: int, allocate: Callable[[int, int], Tensor], read: Start, write: Start
     ) -> None:
+        self.block_bytes = block_bytes
         self._shape = batch_blocks(block_bytes), block_bytes
         self._allocate, self._read, self._write = allocate, read, write
         self._free: list[tuple[_Slab, _Slab]] = []

@@ -13,6 +13,9 @@ class BlockCopier(Protocol):
     Several threads may call it at once, and during a step that does not write those pages.
     """
 
+    @property
+    def block_bytes(self) -> int: ...
+
     def read_blocks(self, pages: Sequence[int]) -> Iterator[memoryview]:
         """Yield each page's block, which is valid until the iterator is advanced."""
 
@@ -32,16 +35,16 @@ class DirectCopier:
         read: Callable[[int, memoryview], None],
         write: Callable[[int, memoryview], None],
     ) -> None:
-        self._block_bytes, self._read, self._write = block_bytes, read, write
+        self.block_bytes, self._read, self._write = block_bytes, read, write
 
     def read_blocks(self, pages: Sequence[int]) -> Iterator[memoryview]:
-        block = memoryview(bytearray(self._block_bytes))
+        block = memoryview(bytearray(self.block_bytes))
         for page in pages:
             self._read(page, block)
             yield block
 
     def write_blocks(self, pages: Sequence[int], fill: Fill) -> int:
-        block = memoryview(bytearray(self._block_bytes))
+        block = memoryview(bytearray(self.block_bytes))
         for count, page in enumerate(pages):
             if not fill(block):
                 return count

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import chain
 
 from staffel_kernels import PAGE_TOKENS
@@ -13,6 +13,7 @@ from staffel_kernels.interface.sampling import (
     Sampling,
     SamplingMetadata,
 )
+from staffel_kernels.interface.shapes import NO_PAGE
 from staffel_kernels.interface.step import PLACEHOLDER, Joined, SampleInput, StepInput, StepOutput
 
 
@@ -20,7 +21,7 @@ from staffel_kernels.interface.step import PLACEHOLDER, Joined, SampleInput, Ste
 class Slot:
     joined: Joined
     counts: "array[int] | None"  # see `SamplingMetadata`
-    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    tables: "list[array[int]]"  # of pages, for each KV group
     last_token: int = 0  # that it has sampled
     last_position: int = 0
 
@@ -31,6 +32,7 @@ class SlotChunk:
 
     slot: Slot
     start: int
+    write_start: int
     token_ids: "array[int]"
     scored_ids: "array[int]"
     sample_count: int
@@ -73,9 +75,10 @@ class SlotChunk:
 
 
 class HostSlots:
-    def __init__(self, vocab_size: int) -> None:
+    def __init__(self, vocab_size: int, group_count: int = 1) -> None:
         """`vocab_size` is 0 on a rank that does not sample, which then keeps no penalty counts."""
         self._vocab_size = vocab_size
+        self._group_count = group_count
         self._slots: dict[int, Slot] = {}
         self._chunks: list[SlotChunk] = []
 
@@ -85,9 +88,13 @@ class HostSlots:
             counts = None
             if joined.sampling.has_penalties and self._vocab_size:
                 counts = array("i", joined.penalty_counts(self._vocab_size).tobytes())
-            self._slots[joined.slot] = Slot(joined, counts)
-        for number, index, page in zip(step.page_slots, step.page_indices, step.pages, strict=True):
-            if index < len(pages := self._slots[number].pages):
+            tables = [array("i") for _ in range(self._group_count)]
+            self._slots[joined.slot] = Slot(joined, counts, tables)
+        entries = step.page_groups, step.page_slots, step.page_indices, step.pages
+        for group, number, index, page in zip(*entries, strict=True):
+            if index > len(pages := self._slots[number].tables[group]):
+                pages += array("i", [NO_PAGE]) * (index - len(pages))
+            if index < len(pages):
                 pages[index] = page
             else:
                 pages.append(page)
@@ -110,16 +117,17 @@ class HostSlots:
 
     def _split(self, step: StepInput) -> Iterator[SlotChunk]:
         first_token = first_score = 0
-        columns = step.slots, step.starts, step.token_counts, step.score_counts, step.sample_counts
-        for number, start, token_count, score_count, sample_count in zip(*columns, strict=True):
+        places = step.slots, step.starts, step.write_starts
+        chunks = zip(*places, step.token_counts, step.score_counts, step.sample_counts, strict=True)
+        for number, start, write_start, token_count, score_count, sample_count in chunks:
             slot, token_ids = (
                 self._slots[number],
                 step.token_ids[first_token : first_token + token_count],
             )
             if token_ids[0] == PLACEHOLDER:
                 token_ids[0], start = slot.last_token, slot.last_position
-            if start + token_count > len(slot.pages) * PAGE_TOKENS:
+            if start + token_count > len(slot.tables[0]) * PAGE_TOKENS:
                 raise ValueError(f"the chunk in slot {number} exceeds its pages")
             scored_ids = step.scored_ids[first_score : first_score + score_count]
-            yield SlotChunk(slot, start, token_ids, scored_ids, sample_count)
+            yield SlotChunk(slot, start, write_start, token_ids, scored_ids, sample_count)
             first_token, first_score = first_token + token_count, first_score + score_count

@@ -6,6 +6,11 @@ from typing import Literal
 from staffel_kernels import PAGE_TOKENS
 
 INT4_GROUP = 32  # consecutive inputs that share a scale
+NO_PAGE = -1  # in a page table, where a sequence has no page
+NO_SLOT = -1  # among a batch's slots, for a token whose KV is not to be stored
+CONV_TAPS = 4  # of a recurrent layer's causal convolution; a shorter one is padded with zeros
+# A recurrent layer can start a chunk again at any of the last this many tokens that it was given.
+ROLLBACK_TOKENS = 13
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,9 @@ class AttentionShape:
     head_count: int
     kv_head_count: int
     head_size: int
+    # With a sliding window, a query sees this many tokens, its own among them. The page table's
+    # entries for pages wholly before a chunk's first window are then arbitrary.
+    window: int = 0
 
     @property
     def block_bytes(self) -> int:
@@ -40,6 +48,84 @@ class LatentShape:
     @property
     def block_bytes(self) -> int:
         return self.layer_count * PAGE_TOKENS * (self.latent_size + self.rope_size) * 2
+
+
+@dataclass(frozen=True)
+class IndexerShape:
+    """The sizes of a sparse indexer's cache. A block is bf16 of shape [layer, token, head size]."""
+
+    layer_count: int
+    head_count: int
+    head_size: int
+    top_k: int
+
+    @property
+    def block_bytes(self) -> int:
+        return self.layer_count * PAGE_TOKENS * self.head_size * 2
+
+
+@dataclass(frozen=True)
+class RecurrentShape:
+    """The sizes of recurrent layers: the gated delta net, or Mamba-2.
+
+    Mamba-2's C, B and x are the queries, keys and values here, and its groups the key heads. A
+    block is a snapshot of the state after the block's last token, in little-endian float32: the
+    matrices, [layer, head, key size, value size], and then the convolution's last inputs,
+    [layer, CONV_TAPS - 1, channel], oldest first.
+    """
+
+    layer_count: int
+    head_count: int
+    key_head_count: int  # each serves an equal run of consecutive heads
+    key_size: int
+    value_size: int
+    rule: Literal["delta", "mamba2"]
+
+    @property
+    def channel_widths(self) -> tuple[int, int, int]:
+        """The widths of the queries, the keys and the values, which lie side by side in a row."""
+        keys = self.key_head_count * self.key_size
+        return keys, keys, self.head_count * self.value_size
+
+    @property
+    def channel_count(self) -> int:
+        return sum(self.channel_widths)
+
+    @property
+    def matrix_floats(self) -> int:
+        """Of one layer."""
+        return self.head_count * self.key_size * self.value_size
+
+    @property
+    def block_bytes(self) -> int:
+        return self.layer_count * (self.matrix_floats + (CONV_TAPS - 1) * self.channel_count) * 4
+
+    @property
+    def slot_bytes(self) -> int:
+        """The most that a back end keeps for each batch slot, about its last tokens."""
+        _, keys, values = self.channel_widths
+        per_layer = PAGE_TOKENS * (self.channel_count + 2 * (keys + values + self.head_count))
+        return self.layer_count * per_layer * 4
+
+
+CacheShape = AttentionShape | LatentShape | IndexerShape | RecurrentShape
+GateFunction = Literal["silu", "gelu", "sigmoid"]  # GELU is the tanh approximation
+
+
+@dataclass(frozen=True)
+class Activation:
+    """How a gated MLP joins its projections: silu(gate) * up, gelu(gate) * up, or as gpt-oss does.
+
+    That one, "clamped", has g * sigmoid(alpha * g) * (u + 1), where g = min(gate, limit) and u is
+    `up` clamped to between -limit and limit.
+    """
+
+    function: Literal["silu", "gelu", "clamped"] = "silu"
+    alpha: float = 1.0
+    limit: float = 0.0
+
+
+SILU = Activation()
 
 
 @dataclass(frozen=True)

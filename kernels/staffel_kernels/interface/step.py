@@ -1,7 +1,7 @@
 """What a step tells a runner, in flat int32 buffers, and what comes back. Free of torch.
 
-A runner keeps a persistent batch: each running sequence has a slot, which holds its page table, its
-sampling parameters, its penalty counts and its last sampled token. A step carries only what has
+A runner keeps a persistent batch: each running sequence has a slot, which holds its page tables,
+its sampling parameters, its penalty counts and its last sampled token. A step carries only what has
 changed. A slot is simply overwritten when another sequence joins in it.
 """
 
@@ -57,13 +57,16 @@ class StepInput:
     """
 
     joined: list[Joined] = field(default_factory=list)
-    # One for each changed entry of a page table.
+    # One for each changed entry of a page table. A slot has a table for each KV group.
+    page_groups: "array[int]" = field(default_factory=_no_integers)
     page_slots: "array[int]" = field(default_factory=_no_integers)
     page_indices: "array[int]" = field(default_factory=_no_integers)
     pages: "array[int]" = field(default_factory=_no_integers)
     # One for each chunk.
     slots: "array[int]" = field(default_factory=_no_integers)
     starts: "array[int]" = field(default_factory=_no_integers)  # the first token's position
+    # Before this position, the first KV group's pages are shared blocks, and are not written.
+    write_starts: "array[int]" = field(default_factory=_no_integers)
     token_counts: "array[int]" = field(default_factory=_no_integers)
     score_counts: "array[int]" = field(default_factory=_no_integers)
     sample_counts: "array[int]" = field(default_factory=_no_integers)
@@ -71,7 +74,8 @@ class StepInput:
     token_ids: "array[int]" = field(default_factory=_no_integers)
     scored_ids: "array[int]" = field(default_factory=_no_integers)
 
-    def set_pages(self, slot: int, first: int, pages: "array[int]") -> None:
+    def set_pages(self, slot: int, first: int, pages: "array[int]", group: int = 0) -> None:
+        self.page_groups += array("i", [group]) * len(pages)
         self.page_slots += array("i", [slot]) * len(pages)
         self.page_indices.fromlist([*range(first, first + len(pages))])
         self.pages += pages
@@ -83,9 +87,11 @@ class StepInput:
         token_ids: "array[int]",
         sample_count: int = 0,
         scored_ids: "array[int] | tuple[()]" = (),
+        write_start: int = 0,
     ) -> None:
         self.slots.append(slot)
         self.starts.append(start)
+        self.write_starts.append(write_start)
         self.token_counts.append(len(token_ids))
         self.score_counts.append(len(scored_ids))
         self.sample_counts.append(sample_count)
@@ -94,11 +100,12 @@ class StepInput:
 
     def add_decodes(self, slots: list[int], starts: list[int], token_ids: list[int]) -> None:
         """Add many chunks of one token, each of which samples."""
-        ones = array("i", [1]) * len(slots)
+        zeros, ones = array("i", [0]) * len(slots), array("i", [1]) * len(slots)
         self.slots.fromlist(slots)
         self.starts.fromlist(starts)
         self.token_counts += ones
-        self.score_counts += array("i", [0]) * len(slots)
+        self.write_starts += zeros
+        self.score_counts += zeros
         self.sample_counts += ones
         self.token_ids.fromlist(token_ids)
 

@@ -9,12 +9,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from staffel_kernels.interface.batch import Batch, Rows, for_groups
 from staffel_kernels.interface.host_graph_runner import HostGraphRunner
-from staffel_kernels.interface.kernels import Batch, ExpertWeights, Rows, TopK
 from staffel_kernels.interface.sampling import Sampled, SamplingMetadata
-from staffel_kernels.interface.shapes import AttentionShape, LatentShape, Routing
+from staffel_kernels.interface.shapes import (
+    SILU,
+    Activation,
+    AttentionShape,
+    GateFunction,
+    IndexerShape,
+    LatentShape,
+    RecurrentShape,
+    Routing,
+)
+from staffel_kernels.interface.weights import ExpertWeights, TopK
+from staffel_kernels.reference.activations import GATE_FUNCTIONS, activate
 from staffel_kernels.reference.attention import ReferenceKvCache, ReferenceLatentCache
 from staffel_kernels.reference.experts import ReferenceExperts, route
+from staffel_kernels.reference.indexer import ReferenceIndexerCache
+from staffel_kernels.reference.recurrent import ReferenceRecurrentCache
 from staffel_kernels.reference.sampling import sample_row
 
 
@@ -37,12 +50,13 @@ class ReferenceMatrix:
 
 
 class ReferenceSwiGlu:
-    def __init__(self, gate: Tensor, up: Tensor) -> None:
+    def __init__(self, gate: Tensor, up: Tensor, activation: Activation) -> None:
+        self._activation = activation
         self._gate = gate.float()
         self._up = up.float()
 
     def matmul(self, out: Rows, x: Rows) -> None:
-        out.live().copy_(functional.silu(x.live() @ self._gate.T) * (x.live() @ self._up.T))
+        out.live().copy_(activate(self._activation, x.live() @ self._gate.T, x.live() @ self._up.T))
 
 
 class ReferenceHeadMatrices:
@@ -64,22 +78,34 @@ class ReferenceKernels:
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> ReferenceMatrix:
         return ReferenceMatrix(weight, bias)
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> ReferenceSwiGlu:
-        return ReferenceSwiGlu(gate, up)
+    def swiglu(self, gate: Tensor, up: Tensor, activation: Activation = SILU) -> ReferenceSwiGlu:
+        return ReferenceSwiGlu(gate, up, activation)
 
     def head_matrices(self, weights: Tensor) -> ReferenceHeadMatrices:
         return ReferenceHeadMatrices(weights)
 
     def experts(
-        self, weights: Iterable[ExpertWeights], first: int = 0, total: int = 0
+        self,
+        weights: Iterable[ExpertWeights],
+        first: int = 0,
+        total: int = 0,
+        activation: Activation = SILU,
     ) -> ReferenceExperts:
-        return ReferenceExperts(weights, first)
+        return ReferenceExperts(weights, first, activation)
 
     def latent_cache(self, shape: LatentShape, page_count: int) -> ReferenceLatentCache:
         return ReferenceLatentCache(shape, page_count)
 
     def kv_cache(self, shape: AttentionShape, page_count: int) -> ReferenceKvCache:
         return ReferenceKvCache(shape, page_count)
+
+    def indexer_cache(self, shape: IndexerShape, page_count: int) -> ReferenceIndexerCache:
+        return ReferenceIndexerCache(shape, page_count)
+
+    def recurrent_cache(
+        self, shape: RecurrentShape, page_count: int, slot_count: int
+    ) -> ReferenceRecurrentCache:
+        return ReferenceRecurrentCache(shape, page_count)
 
     def add_rms_norm(
         self,
@@ -89,18 +115,39 @@ class ReferenceKernels:
         weight: Tensor,
         eps: float,
         delta_scale: float = 1,
+        sum_scale: float = 1,
     ) -> None:
         x = residual.live()
         if delta is not None:
             x += delta.live() * delta_scale
+            x *= sum_scale
         out.live().copy_(_rms_norm(x, weight, eps))
 
     def norm_heads(self, x: Rows, weights: Tensor, eps: float) -> None:
         heads = torch.unflatten(x.live()[:, : weights.numel()], 1, weights.shape)
         heads.copy_(_rms_norm(heads, weights, eps))
 
-    def route(self, topk: TopK, logits: Rows, bias: Tensor | None, routing: Routing) -> None:
-        route(topk, logits, bias, routing)
+    def sum_squares(self, out: Rows, x: Rows, scale: float) -> None:
+        out.live().copy_(x.live().square().sum(1, keepdim=True) * scale)
+
+    def norm_rows(self, x: Rows, mean_squares: Rows, weight: Tensor, eps: float) -> None:
+        x.live().mul_(torch.rsqrt(mean_squares.live() + eps) * weight)
+
+    def gate(self, x: Rows, gates: Rows, function: GateFunction) -> None:
+        x.live().mul_(GATE_FUNCTIONS[function](gates.live()))
+
+    def soft_cap(self, logits: Rows, cap: float) -> None:
+        logits.live().div_(cap).tanh_().mul_(cap)
+
+    def route(
+        self,
+        topk: TopK,
+        logits: Rows,
+        bias: Tensor | None,
+        routing: Routing,
+        scales: Tensor | None = None,
+    ) -> None:
+        route(topk, logits, bias, routing, scales)
 
     def gather_rows(self, out: Rows, x: Rows, indices: Tensor) -> None:
         out.live().copy_(x.values[indices[: int(out.count)]])
@@ -108,8 +155,8 @@ class ReferenceKernels:
     def interleave(self, call: Callable[..., None], *rows: Rows) -> None:
         call(*map(Rows.live, rows))
 
-    def graph_runner(self, batch: Batch) -> HostGraphRunner:
-        return HostGraphRunner(batch, lambda forward: forward, self.sample)
+    def graph_runner(self, batch: Batch, group_count: int = 1) -> HostGraphRunner:
+        return HostGraphRunner(for_groups(batch, group_count), lambda forward: forward, self.sample)
 
     def sample(
         self, logits: Tensor, sampling_metadata: Sequence[SamplingMetadata]

@@ -4,10 +4,11 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from staffel_kernels.interface.kernels import ExpertWeights, Int4Weight, Rows, TopK
-from staffel_kernels.interface.shapes import INT4_GROUP, Routing
+from staffel_kernels.interface.batch import Rows
+from staffel_kernels.interface.shapes import INT4_GROUP, Activation, Routing
+from staffel_kernels.interface.weights import ExpertWeights, Int4Weight, TopK
+from staffel_kernels.reference.activations import activate
 
 
 def widen(weight: Tensor | Int4Weight) -> Tensor:
@@ -18,7 +19,9 @@ def widen(weight: Tensor | Int4Weight) -> Tensor:
     return (nibbles - 8) * weight.scales.float().repeat_interleave(INT4_GROUP, dim=1)
 
 
-def route(topk: TopK, logits: Rows, bias: Tensor | None, routing: Routing) -> None:
+def route(
+    topk: TopK, logits: Rows, bias: Tensor | None, routing: Routing, scales: Tensor | None
+) -> None:
     x = logits.live()
     scores = x.sigmoid() if routing.scoring == "sigmoid" else x.softmax(-1)
     biased_scores = scores.clone() if bias is None else scores + bias
@@ -31,7 +34,7 @@ def route(topk: TopK, logits: Rows, bias: Tensor | None, routing: Routing) -> No
     if routing.normalise:
         weights /= weights.sum(-1, keepdim=True) + 1e-20
     topk.ids[: len(x)] = experts
-    topk.weights[: len(x)] = weights * routing.scale
+    topk.weights[: len(x)] = weights * routing.scale * (1 if scales is None else scales[experts])
 
 
 def _ranked(biased_scores: Tensor) -> Tensor:
@@ -39,7 +42,10 @@ def _ranked(biased_scores: Tensor) -> Tensor:
 
 
 class ReferenceExperts:
-    def __init__(self, weights: Iterable[ExpertWeights], first: int) -> None:
+    def __init__(
+        self, weights: Iterable[ExpertWeights], first: int, activation: Activation
+    ) -> None:
+        self._activation = activation
         self._experts = dict(enumerate(weights, first))
 
     def forward(self, out: Rows, x: Rows, topk: TopK, *, add: bool = False) -> None:
@@ -48,7 +54,8 @@ class ReferenceExperts:
         for number in sorted(self._experts.keys() & set(topk_ids.flatten().tolist())):
             expert = self._experts[number]
             rows, ranks = torch.where(topk_ids == number)
-            inputs = x.values[rows]
-            gated = functional.silu(inputs @ widen(expert.gate).T) * (inputs @ widen(expert.up).T)
-            outputs = gated @ widen(expert.down).T
+            gate_bias, up_bias, down_bias = expert.biases or (0, 0, 0)
+            gate = x.values[rows] @ widen(expert.gate).T + gate_bias
+            up = x.values[rows] @ widen(expert.up).T + up_bias
+            outputs = activate(self._activation, gate, up) @ widen(expert.down).T + down_bias
             total.index_add_(0, rows, outputs * topk.weights[rows, ranks, None])

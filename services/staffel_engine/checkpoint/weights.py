@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from staffel_engine.checkpoint.checkpoint import FLOATS, Checkpoint
-from staffel_kernels.interface.kernels import Int4Weight
 from staffel_kernels.interface.shapes import INT4_GROUP
+from staffel_kernels.interface.weights import Int4Weight
 
 # One dimension of a tensor: its size, perhaps with the part of it that is wanted.
 Extent = int | tuple[int, range]

@@ -7,7 +7,8 @@ from staffel_engine.checkpoint.weights import Weights
 from staffel_engine.config.layout import scaled
 from staffel_engine.config.model_config import GroupedAttentionConfig
 from staffel_engine.models.workspace import Workspace
-from staffel_kernels.interface.kernels import KvCache, Rows
+from staffel_kernels.interface.batch import Rows
+from staffel_kernels.interface.caches import KvCache
 
 
 class GroupedAttention:

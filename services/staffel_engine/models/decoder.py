@@ -15,8 +15,10 @@ from staffel_engine.models.latent_attention import LatentAttention
 from staffel_engine.models.mlp import Mlp
 from staffel_engine.models.moe import Moe
 from staffel_engine.models.workspace import Workspace
-from staffel_kernels.interface.kernels import Cache, Matrix, Rows
+from staffel_kernels.interface.batch import Rows
+from staffel_kernels.interface.caches import Cache
 from staffel_kernels.interface.shapes import AttentionShape, LatentShape
+from staffel_kernels.interface.weights import Matrix
 
 Attention = GroupedAttention | LatentAttention
 

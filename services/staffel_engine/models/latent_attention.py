@@ -13,7 +13,8 @@ from staffel_engine.checkpoint.weights import Weights
 from staffel_engine.config.layout import scaled
 from staffel_engine.config.model_config import LatentAttentionConfig
 from staffel_engine.models.workspace import Workspace
-from staffel_kernels.interface.kernels import LatentCache, LatentHeads, LatentRows, Rows
+from staffel_kernels.interface.batch import Rows
+from staffel_kernels.interface.caches import LatentCache, LatentHeads, LatentRows
 
 
 class LatentAttention:

@@ -2,7 +2,7 @@
 
 from staffel_engine.checkpoint.weights import Weights
 from staffel_engine.models.workspace import Workspace
-from staffel_kernels.interface.kernels import Rows
+from staffel_kernels.interface.batch import Rows
 
 
 class Mlp:

@@ -6,7 +6,8 @@ from staffel_engine.checkpoint.weights import Weights
 from staffel_engine.config.model_config import ExpertsConfig
 from staffel_engine.models.mlp import Mlp
 from staffel_engine.models.workspace import Workspace
-from staffel_kernels.interface.kernels import ExpertWeights, Rows, TopK
+from staffel_kernels.interface.batch import Rows
+from staffel_kernels.interface.weights import ExpertWeights, TopK
 
 
 class Moe:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from staffel_engine.config.layout import Shard
-from staffel_kernels.interface.kernels import Batch, Kernels, Rows
+from staffel_kernels.interface.batch import Batch, Rows
+from staffel_kernels.interface.kernels import Kernels
 
 
 class Workspace:

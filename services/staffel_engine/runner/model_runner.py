@@ -16,8 +16,9 @@ from staffel_engine.kv.block_hash import blocks_for
 from staffel_engine.models.decoder import Collectives, Decoder
 from staffel_engine.models.rope import build_cos_sin_cache
 from staffel_engine.models.workspace import Workspace
+from staffel_kernels.interface.batch import Batch
 from staffel_kernels.interface.blocks import fill_from
-from staffel_kernels.interface.kernels import Batch, Kernels
+from staffel_kernels.interface.kernels import Kernels
 from staffel_kernels.interface.step import SampleInput, StepInput, StepOutput
 
 
@@ -54,7 +55,7 @@ class ModelRunner:
         # A pipeline's first stage needs the tokens from its last, and keeps busy with other steps.
         self.supports_overlap = self._graph_runner.supports_overlap and self.shard.layout.pp == 1
         self._broadcast = collectives.broadcast if collectives and self.supports_overlap else None
-        workspace = Workspace(self.shard, kernels, self._graph_runner.batch)
+        workspace = Workspace(self.shard, kernels, self._graph_runner.batches[0])
         weights = Weights(checkpoint, kernels.device, count, config.tensor_prefix)
         try:
             self._model = Decoder(weights, workspace, capacity.page_count, collectives)
@@ -115,6 +116,7 @@ def empty_batch(capacity: Capacity) -> Batch:
         positions=zeros(capacity.step_tokens),
         slots=zeros(capacity.step_tokens),
         sequence_starts=zeros(capacity.max_sequences + 1),
+        batch_slots=zeros(capacity.max_sequences),
         page_table=zeros(capacity.max_sequences, blocks_for(capacity.context_tokens)),
         logit_rows=zeros(capacity.max_sequences),
     )

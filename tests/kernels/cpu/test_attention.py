@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.testing import assert_close
 
 from staffel_kernels.cpu import CpuKernels
-from staffel_kernels.interface.kernels import KvCache
+from staffel_kernels.interface.caches import KvCache
 from staffel_kernels.interface.shapes import AttentionShape
 from staffel_kernels.reference import ReferenceKernels
 from tests.kernels.buffers import (

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from staffel_kernels.cpu import CpuKernels
-from staffel_kernels.interface.kernels import Rows
+from staffel_kernels.interface.batch import Rows
 from staffel_kernels.interface.sampling import Sampling, SamplingMetadata
 from staffel_kernels.interface.shapes import AttentionShape
 from tests.kernels.buffers import Chunk, batch_of, int32, poisoned, random_cos_sin_cache

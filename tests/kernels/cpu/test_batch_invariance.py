@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.testing import assert_close
 
 from staffel_kernels.cpu import CpuKernels
-from staffel_kernels.interface.kernels import Batch, Kernels, Rows
+from staffel_kernels.interface.batch import Batch, Rows
+from staffel_kernels.interface.kernels import Kernels
 from staffel_kernels.interface.shapes import AttentionShape
 from staffel_kernels.reference import ReferenceKernels
 from tests.kernels.buffers import (

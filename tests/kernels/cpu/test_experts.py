@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from staffel_kernels.cpu import CpuKernels
-from staffel_kernels.interface.kernels import ExpertWeights, Int4Weight, TopK
 from staffel_kernels.interface.shapes import Routing
+from staffel_kernels.interface.weights import ExpertWeights, Int4Weight, TopK
 from staffel_kernels.reference import ReferenceKernels
 from staffel_kernels.reference.experts import widen
 from tests.kernels.buffers import SPARE_ROWS, live, poisoned, rows_of, same_bits

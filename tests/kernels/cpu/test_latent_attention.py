@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from staffel_kernels.interface.kernels import LatentRows
+from staffel_kernels.interface.caches import LatentRows
 from staffel_kernels.interface.shapes import LatentShape
 from staffel_kernels.reference import ReferenceKernels
 from tests.kernels.buffers import (

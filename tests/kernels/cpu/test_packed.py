@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from staffel_kernels.cpu import CpuKernels
-from staffel_kernels.interface.kernels import ExpertWeights, TopK
+from staffel_kernels.interface.weights import ExpertWeights, TopK
 from tests.kernels import weights as made
 from tests.kernels.buffers import int32, live, poisoned, rows_of, same_bits
 from tests.kernels.instruction_sets import each_instruction_set

@@ -2,7 +2,7 @@
 
 import torch
 
-from staffel_kernels.interface.kernels import LatentRows
+from staffel_kernels.interface.caches import LatentRows
 from staffel_kernels.interface.shapes import LatentShape
 from tests.kernels.buffers import (
     Chunk,

@@ -5,7 +5,7 @@ from dataclasses import fields, is_dataclass, replace
 import torch
 from torch.testing import assert_close
 
-from staffel_kernels.interface.kernels import Rows
+from staffel_kernels.interface.batch import Rows
 from staffel_kernels.reference import ReferenceKernels
 from tests.kernels.buffers import live, rows_of
 

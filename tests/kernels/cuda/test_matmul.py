@@ -5,8 +5,8 @@ import torch
 from torch.testing import assert_close
 
 from staffel_kernels.cuda import TritonKernels
-from staffel_kernels.interface.kernels import ExpertWeights, Int4Weight, TopK
 from staffel_kernels.interface.shapes import Routing
+from staffel_kernels.interface.weights import ExpertWeights, Int4Weight, TopK
 from tests.kernels.buffers import SPARE_ROWS, int32
 from tests.kernels.cuda.comparing import (
     REFERENCE,

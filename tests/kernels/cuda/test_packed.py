@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from staffel_kernels.cuda import TritonKernels, grouped_weights
-from staffel_kernels.interface.kernels import ExpertWeights, TopK
+from staffel_kernels.interface.weights import ExpertWeights, TopK
 from tests.kernels import weights as made
 from tests.kernels.buffers import SPARE_ROWS, int32
 from tests.kernels.cuda.comparing import blank, given, noise, placed, taken

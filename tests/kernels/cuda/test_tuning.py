@@ -8,8 +8,8 @@ from triton.runtime.errors import OutOfResources
 
 from staffel_kernels.cuda import TritonKernels, paged_attention, tiles, tuning
 from staffel_kernels.cuda.tuning import Tuner
-from staffel_kernels.interface.kernels import ExpertWeights, TopK
 from staffel_kernels.interface.shapes import AttentionShape
+from staffel_kernels.interface.weights import ExpertWeights, TopK
 from tests.kernels.buffers import SPARE_ROWS
 from tests.kernels.cuda.attending import Step
 from tests.kernels.cuda.comparing import (
