@@ -2,9 +2,12 @@
 
 import random
 from array import array
+from dataclasses import replace
 from functools import cache
 
+from staffel_engine.config.kv_groups import bounded_group
 from staffel_engine.contracts.step import Capacity
+from staffel_engine.runner.model_runner import ModelRunner
 from staffel_kernels.interface.sampling import Sampling
 from staffel_kernels.interface.step import Joined, SampleInput, StepInput
 from tests.support.checkpoints import reference_logprobs
@@ -26,28 +29,39 @@ def random_tokens(count, seed=0):
     return random.Random(seed).choices(range(320), k=count)
 
 
+def runner_for(checkpoint, kernels, capacity=CAPACITY, **options):
+    """A runner whose bounded KV group, if it has one, has as many pages as the full one."""
+    if bounded := bounded_group(checkpoint.config):
+        capacity = replace(capacity, bounded=bounded, bounded_page_count=capacity.page_count)
+    return ModelRunner(checkpoint, kernels, capacity, **options)
+
+
 def chunk(token_ids, start, end, pages, sample_count=0):
     return start, array("i", token_ids[start:end]), array("i", pages), sample_count
 
 
-def step_of(chunks):
+def step_of(chunks, group_count=1):
     """A step in which each chunk joins afresh."""
     step = StepInput()
     for slot, (start, token_ids, pages, sample_count) in enumerate(chunks):
         step.joined.append(Joined(slot, TOP_20, 0))
-        step.set_pages(slot, 0, pages)
+        for group in range(group_count):
+            step.set_pages(slot, 0, pages, group)
         step.add_chunk(slot, start, token_ids, sample_count)
     return step
 
 
 def run(runner, chunks):
-    runner.forward(step_of(chunks))
+    runner.forward(step_of(chunks, len(runner.blocks)))
     output = runner.sample(SampleInput()).result()
     return output.rows(0, len(output.token_ids))
 
 
 def teacher_force(runner, sequences, seed=0):
-    """Run the sequences together, in uneven chunks on scattered pages, sampling at every token."""
+    """Run the sequences together, in uneven chunks on scattered pages, sampling at every token.
+
+    The longest come first, so that each keeps its batch slot.
+    """
     rng = random.Random(seed)
     pages = rng.sample(range(CAPACITY.page_count), CAPACITY.page_count)
     results = [[] for _ in sequences]

@@ -153,10 +153,14 @@ def reference_logprobs(
             rounded = (states.bfloat16().float() for states in (keys, values))
             return super().update(*rounded, *arguments, **options)
 
-    options = {"cache": RoundingCache()} if bf16_cache else {"use_cache": False}
+        def update_compressed_states(self, keys, *arguments):  # a sparse indexer's
+            return super().update_compressed_states(keys.bfloat16().float(), *arguments)
+
+    model = _reference_model(folder)
+    options = {"cache": RoundingCache(config=model.config)} if bf16_cache else {"use_cache": False}
     options["logits_to_keep"] = last
     with torch.no_grad():
-        logits = _reference_model(folder)(torch.tensor([list(token_ids)]), **options).logits
+        logits = model(torch.tensor([list(token_ids)]), **options).logits
     return logits[0].log_softmax(-1)
 
 
@@ -165,7 +169,7 @@ def _reference_model(folder: Path) -> torch.nn.Module:
     # The import takes seconds, which tests that only build a checkpoint need not spend.
     from transformers import AutoModelForCausalLM, Kimi_K25ForConditionalGeneration
 
-    is_kimi = "text_config" in json.loads((folder / "config.json").read_text())
+    is_kimi = json.loads((folder / "config.json").read_text()).get("model_type") == "kimi_k25"
     kind = Kimi_K25ForConditionalGeneration if is_kimi else AutoModelForCausalLM
     # Plain torch, and never an optimised kernel from the hub.
     return kind.from_pretrained(

@@ -21,6 +21,53 @@ def _family(architecture, model_type, **settings):
     return TINY_CONFIG | {"num_hidden_layers": 3, "rope_theta": 500.0} | names | settings
 
 
+_FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_DELTA_NET = {
+    "num_hidden_layers": 4,
+    "layer_types": [_LINEAR, _LINEAR, _FULL, _LINEAR],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 20,
+}
+_QWEN_EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 40,
+}
+_GRANITE_SCALES = {
+    "tie_word_embeddings": True,
+    "attention_multiplier": 0.15,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 0.7,
+}
+_MAMBA = _GRANITE_SCALES | {
+    "layer_types": ["mamba", "attention", "mamba"],
+    "shared_intermediate_size": 72,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 24,
+    "mamba_chunk_size": 64,
+}
+_GEMMA = {"sliding_window": 24, "head_dim": 24, "tie_word_embeddings": True}
+_GEMMA_4 = _GEMMA | {
+    "global_head_dim": 48,
+    "final_logit_softcapping": 9.0,
+    "rope_parameters": {
+        _SLIDING: {"rope_type": "default", "rope_theta": 100.0},
+        _FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 500.0},
+    },
+}
+_DEEPSEEK = {key: value for key, value in kimi.TINY_TEXT.items() if key != "rope_scaling"}
+_INDEXER = {"index_n_heads": 16, "index_head_dim": 24, "index_topk": 40}
+
+
+def _mla(architecture, model_type, **settings):
+    return _DEEPSEEK | {"architectures": [architecture], "model_type": model_type} | settings
+
+
 CONFIGS = {
     "llama": _family("LlamaForCausalLM", "llama", attention_bias=True, vocab_size=333),
     "mistral": _family("MistralForCausalLM", "mistral", sliding_window=None, head_dim=24),
@@ -49,11 +96,7 @@ CONFIGS = {
         num_local_experts=8,
         num_experts_per_tok=3,
         intermediate_size=38,
-        tie_word_embeddings=True,
-        attention_multiplier=0.15,
-        embedding_multiplier=3.0,
-        residual_multiplier=0.6,
-        logits_scaling=0.7,
+        **_GRANITE_SCALES,
     ),
     "granite_4": _family(
         "GraniteMoeHybridForCausalLM",
@@ -64,11 +107,7 @@ CONFIGS = {
         num_experts_per_tok=0,
         shared_intermediate_size=72,
         mamba_n_heads=4,
-        tie_word_embeddings=True,
-        attention_multiplier=0.15,
-        embedding_multiplier=3.0,
-        residual_multiplier=0.6,
-        logits_scaling=0.7,
+        **_GRANITE_SCALES,
     ),
     "deepseek_v3": kimi.TINY_TEXT
     | {
@@ -81,6 +120,108 @@ CONFIGS = {
     },
     "kimi_k25": kimi.TINY_TEXT,
     "kimi_k25_int4": kimi.TINY_TEXT | {"quantization_config": kimi.QUANTISATION},
+    "mistral_window": _family("MistralForCausalLM", "mistral", sliding_window=40),
+    "ministral": _family(
+        "MinistralForCausalLM",
+        "ministral",
+        sliding_window=17,
+        head_dim=16,
+        layer_types=[_SLIDING, _FULL, _SLIDING],
+    ),
+    "qwen2_window": _family(
+        "Qwen2ForCausalLM", "qwen2", use_sliding_window=True, sliding_window=32, max_window_layers=1
+    ),
+    "qwen3_5": _family("Qwen3_5ForCausalLM", "qwen3_5_text", **_DELTA_NET),
+    "qwen3_5_moe": _family(
+        "Qwen3_5MoeForCausalLM", "qwen3_5_moe_text", **_DELTA_NET, **_QWEN_EXPERTS
+    ),
+    "qwen3_next": _family(
+        "Qwen3NextForCausalLM",
+        "qwen3_next",
+        **_DELTA_NET,
+        **_QWEN_EXPERTS,
+        mlp_only_layers=[1],
+        linear_conv_kernel_dim=3,
+        attention_bias=True,
+    ),
+    "gpt_oss": _family(
+        "GptOssForCausalLM",
+        "gpt_oss",
+        head_dim=16,
+        sliding_window=20,
+        intermediate_size=40,
+        num_local_experts=6,
+        num_experts_per_tok=2,
+        swiglu_limit=1.5,
+    ),
+    "glm4_moe": _family(
+        "Glm4MoeForCausalLM",
+        "glm4_moe",
+        head_dim=32,
+        attention_bias=True,
+        use_qk_norm=True,
+        n_routed_experts=6,
+        num_experts_per_tok=2,
+        n_shared_experts=1,
+        moe_intermediate_size=24,
+        first_k_dense_replace=1,
+        routed_scaling_factor=1.5,
+    ),
+    "glm4_flash": _mla("Glm4MoeLiteForCausalLM", "glm4_moe_lite"),
+    "gemma3": _family(
+        "Gemma3ForCausalLM",
+        "gemma3_text",
+        **_GEMMA,
+        sliding_window_pattern=2,
+        query_pre_attn_scalar=14,
+        rope_local_base_freq=50.0,
+        rope_scaling={"rope_type": "linear", "factor": 8.0},
+    ),
+    "gemma4": _family(
+        "Gemma4ForCausalLM",
+        "gemma4_text",
+        **_GEMMA_4,
+        num_hidden_layers=5,
+        layer_types=[_SLIDING, _SLIDING, _FULL, _SLIDING, _FULL],
+        num_kv_shared_layers=2,
+        use_double_wide_mlp=True,
+        hidden_size_per_layer_input=12,
+        vocab_size_per_layer_input=320,
+    ),
+    "gemma4_moe": _family(
+        "Gemma4ForCausalLM",
+        "gemma4_text",
+        **_GEMMA_4,
+        hidden_size_per_layer_input=0,
+        attention_k_eq_v=True,
+        num_global_key_value_heads=1,
+        enable_moe_block=True,
+        num_experts=6,
+        top_k_experts=2,
+        moe_intermediate_size=24,
+    ),
+    "gemma4_unified": _family("Gemma4UnifiedForCausalLM", "gemma4_unified_text", **_GEMMA_4),
+    "granite_4_h": _family(
+        "GraniteMoeHybridForCausalLM",
+        "granitemoehybrid",
+        **_MAMBA,
+        position_embedding_type="nope",
+        num_local_experts=6,
+        num_experts_per_tok=2,
+        intermediate_size=24,
+    ),
+    "granite_4_h_groups": _family(
+        "GraniteMoeHybridForCausalLM",
+        "granitemoehybrid",
+        **_MAMBA,
+        position_embedding_type="rope",
+        num_local_experts=0,
+        num_experts_per_tok=0,
+        mamba_n_groups=2,
+        mamba_conv_bias=False,
+    ),
+    "deepseek_v32": _mla("DeepseekV32ForCausalLM", "deepseek_v32", **_INDEXER),
+    "glm5": _mla("GlmMoeDsaForCausalLM", "glm_moe_dsa", **_INDEXER, index_topk_pattern="FFS"),
 }
 
 
@@ -137,8 +278,14 @@ def _random_tensors(folder, config):
     model, generator = transformers_model(config), torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
-        if "norm" in name:
-            tensor.copy_(0.5 + torch.rand(tensor.shape, generator=generator))
+        if "norm" in name or name.endswith(("scale", "layer_scalar")):
+            # Some families store a norm's weight less 1, and so start it at 0.
+            centre = float(tensor.flatten()[0]) if name.endswith("weight") else 1
+            tensor.copy_(centre - 0.5 + torch.rand(tensor.shape, generator=generator))
+        elif name.endswith("A_log"):  # some heads remember for hundreds of tokens
+            tensor.copy_(torch.linspace(-5, 1, len(tensor)))
+        elif name.endswith(("sinks", ".D")):
+            tensor.copy_(1 + noise)
         elif "bias" in name:
             tensor.copy_(0.3 * noise)
         else:

@@ -18,7 +18,7 @@ _BATCH_BLOCKS = 64
 
 def batch_blocks(block_bytes: int) -> int:
     """The most blocks in one batch."""
-    return max(1, min(_BATCH_BYTES // block_bytes, _BATCH_BLOCKS))
+    return max(1, min(_BATCH_BYTES // max(1, block_bytes), _BATCH_BLOCKS))
 
 
 class _Slab:

@@ -1,7 +1,10 @@
 """Copies between a cache's pages and blocks on the host. Free of torch, as the engine is."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, takewhile
 from typing import Protocol
+
+_JOINED_AT_ONCE = 16
 
 Fill = Callable[[memoryview], bool]
 """Puts the next block into a buffer, or returns False if there is none."""
@@ -50,6 +53,39 @@ class DirectCopier:
                 return count
             self._write(page, block)
         return len(pages)
+
+
+class _JoinedCopier:
+    """A `BlockCopier` for several caches with the same pages, whose blocks it lays end to end."""
+
+    def __init__(self, parts: Sequence[BlockCopier]) -> None:
+        ends = list(accumulate((part.block_bytes for part in parts), initial=0))
+        self.block_bytes = ends[-1]
+        self._parts = list(zip(parts, map(slice, ends, ends[1:]), strict=True))
+
+    def read_blocks(self, pages: Sequence[int]) -> Iterator[memoryview]:
+        block = memoryview(bytearray(self.block_bytes))
+        for _, *pieces in zip(pages, *(p.read_blocks(pages) for p, _ in self._parts), strict=True):
+            for (_, span), piece in zip(self._parts, pieces, strict=True):
+                block[span] = piece
+            yield block
+
+    def write_blocks(self, pages: Sequence[int], fill: Fill) -> int:
+        buffers = [memoryview(bytearray(self.block_bytes)) for _ in pages[:_JOINED_AT_ONCE]]
+        for first in range(0, len(pages), _JOINED_AT_ONCE):
+            wanted = buffers[: len(pages) - first]
+            blocks = list(takewhile(fill, wanted))
+            for part, span in self._parts:
+                pieces = iter([block[span] for block in blocks])
+                part.write_blocks(pages[first : first + len(blocks)], fill_from(pieces))
+            if len(blocks) < len(wanted):
+                return first + len(blocks)
+        return len(pages)
+
+
+def joined(parts: Sequence[BlockCopier]) -> BlockCopier:
+    """Make one copier for a KV group's caches. With no cache, its blocks are empty."""
+    return parts[0] if len(parts) == 1 else _JoinedCopier(parts)
 
 
 def fill_from(blocks: Iterator[bytes | bytearray | memoryview]) -> Fill:

@@ -157,7 +157,7 @@ def _model_cost(model: str) -> "ModelCost | None":
         layer_weights=weights.layer_weights,
         head_weights=weights.head_weights,
         read_bytes=weights.read_bytes,
-        attention_operations=2 * config.layer_count * config.attention.weights_per_position,
+        attention_operations=2 * sum(each.mixer.weights_per_position for each in config.layers),
         kv_bytes=kv_bytes_per_token(whole),
     )
 

@@ -12,7 +12,7 @@ from staffel.errors import StartupError
 if TYPE_CHECKING:
     from staffel_engine.config import deployment
 
-_GIB = 1 << 30
+_MIB, _GIB = 1 << 20, 1 << 30
 _NOTES = (
     "Sizes are those of the fullest device. Rates are roofline estimates for one worker, not "
     "measurements: upper bounds from peak bandwidth and compute, without attention, "
@@ -51,12 +51,21 @@ def plan(
     options = deployment.options(config, chosen, devices, context, int(reserve_gib * _GIB))
     weight_bytes = footprint.footprint(Shard(config)).held_bytes
     kv_bytes = deployment.kv_bytes_per_token(Shard(config))
+    state_bytes = deployment.state_bytes_per_sequence(Shard(config))
     if as_json:
-        sizes = {"weight_bytes": weight_bytes, "kv_bytes_per_token": kv_bytes}
+        sizes = {
+            "weight_bytes": weight_bytes,
+            "kv_bytes_per_token": kv_bytes,
+            "state_bytes_per_sequence": state_bytes,
+        }
         layouts = [asdict(option) for option in options]
         print(json.dumps({**sizes, "context_tokens": context, "layouts": layouts}, indent=1))
         return
-    print(f"{model}: {_gib(weight_bytes)} GiB of weights, {kv_bytes:,} KV bytes a token")
+    state = f", and {state_bytes / _MIB:,.1f} MiB a sequence for windows or recurrent state"
+    print(
+        f"{model}: {_gib(weight_bytes)} GiB of weights, {kv_bytes:,} KV bytes a token"
+        + state * bool(state_bytes)
+    )
     print(f"{devices} x {device}: {_gib(chosen.memory_bytes)} GiB each, {reserve_gib:g} reserved\n")
     _print_table([option for option in options if option.kv_tokens], context)
     print(_verdict(options, context, reserve_gib))

@@ -13,6 +13,8 @@ from staffel_engine.config.errors import CheckpointError
 from staffel_engine.config.families import read_config
 
 FLOATS = ("BF16", "F16", "F32")
+# Where a text model's tensors are: alone, or beside an image encoder's in one of two ways.
+_BODY_PREFIXES = ("model.", "model.language_model.", "language_model.model.")
 
 
 @dataclass(frozen=True)
@@ -39,9 +41,22 @@ class Checkpoint:
         return name in self._entries
 
     @property
+    def body_prefix(self) -> str:
+        """What comes before `embed_tokens`, `layers` and `norm` in the tensors' names."""
+        found = (
+            each for each in _BODY_PREFIXES if f"{each}layers.0.input_layernorm.weight" in self
+        )
+        return next(found, _BODY_PREFIXES[0])
+
+    @property
+    def head_prefix(self) -> str:
+        """What comes before `lm_head`."""
+        return self.body_prefix.partition("model.language_model.")[0].removesuffix("model.")
+
+    @property
     def dtype(self) -> str:
         """The safetensors type of the weights that are not quantised."""
-        embedding = self._entries.get(f"{self.config.tensor_prefix}model.embed_tokens.weight")
+        embedding = self._entries.get(f"{self.body_prefix}embed_tokens.weight")
         return embedding.dtype if embedding else "BF16"
 
     @property

@@ -37,7 +37,7 @@ class Weights:
         self.on_read(tensor.nbytes)
         return tensor
 
-    def vector(self, name: str, size: int) -> Tensor:
+    def vector(self, name: str, size: Extent) -> Tensor:
         """Read a norm's weight or a bias as the kernels take it: float32, on the device."""
         return self.tensor(name, size).to(self.device, torch.float32)
 

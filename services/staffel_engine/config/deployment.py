@@ -3,11 +3,14 @@
 from dataclasses import dataclass, replace
 
 from staffel_engine.config.footprint import footprint
+from staffel_engine.config.kv_groups import bounded_group, kv_groups
 from staffel_engine.config.layout import Layout, Shard, shards, stage_layouts
 from staffel_engine.config.model_config import ModelConfig
-from staffel_engine.kv.block_hash import BLOCK_TOKENS
+from staffel_engine.kv.block_hash import BLOCK_TOKENS, blocks_for
+from staffel_engine.kv.snapshots import BOUNDED_GROUP, FULL_GROUP
 
 _MIB = 1 << 20
+_STEP_TOKENS = 4096  # a GPU worker's default
 _MAX_IDLE = 7  # enough to reach a multiple of a host's eight devices
 
 
@@ -39,7 +42,8 @@ class Option:
     workers: int
     weight_bytes: int
     kv_bytes_per_token: int
-    kv_bytes_at_context: int
+    state_bytes_per_sequence: int  # of sliding windows or recurrent state, whatever its length
+    kv_bytes_at_context: int  # for one sequence, with its state
     kv_room_bytes: int  # on all of a worker's devices together
     kv_tokens: int  # that one worker holds
     holds_context: bool
@@ -48,7 +52,15 @@ class Option:
 
 
 def kv_bytes_per_token(shard: Shard) -> int:
-    return shard.cache_shape.block_bytes // BLOCK_TOKENS
+    """What each further token takes, in the layers that keep them all."""
+    return kv_groups(shard)[FULL_GROUP].block_bytes // BLOCK_TOKENS
+
+
+def state_bytes_per_sequence(shard: Shard) -> int:
+    if not (bounded := bounded_group(shard.config)):
+        return 0
+    group = kv_groups(shard)[BOUNDED_GROUP]
+    return bounded.sequence_pages * group.block_bytes + group.slot_bytes
 
 
 def options(
@@ -87,8 +99,12 @@ def _option(
     ranks = shards(config, layout)
     footprints = [footprint(shard) for shard in ranks]
     per_token = [kv_bytes_per_token(shard) for shard in ranks]
+    states = [state_bytes_per_sequence(shard) for shard in ranks]
     rooms = [device.memory_bytes - reserve_bytes - each.held_bytes for each in footprints]
-    tokens = max(0, min(room // size for room, size in zip(rooms, per_token, strict=True)))
+    tokens = min(
+        _tokens_that_fit(shard, room, context_tokens)
+        for shard, room in zip(ranks, rooms, strict=True)
+    )
     tokens -= tokens % BLOCK_TOKENS
     # A decode step passes through the pipeline's stages in turn; a prefill keeps them all busy.
     stages = [
@@ -103,13 +119,27 @@ def _option(
         workers=1,
         weight_bytes=max(each.held_bytes for each in footprints),
         kv_bytes_per_token=max(per_token),
-        kv_bytes_at_context=max(per_token) * context_tokens,
+        state_bytes_per_sequence=max(states),
+        kv_bytes_at_context=max(
+            size * context_tokens + state for size, state in zip(per_token, states, strict=True)
+        ),
         kv_room_bytes=sum(rooms) if tokens else 0,
         kv_tokens=tokens,
         holds_context=tokens >= context_tokens,
         estimated_stream_tokens_per_second=round(device.read_bytes_per_second / read_bytes),
         estimated_prefill_tokens_per_second=round(device.flops / operations),
     )
+
+
+def _tokens_that_fit(shard: Shard, room_bytes: int, context_tokens: int) -> int:
+    """How many tokens fit on a rank, in sequences as long as the context or else in one."""
+    per_token, state = kv_bytes_per_token(shard), state_bytes_per_sequence(shard)
+    if bounded := bounded_group(shard.config):
+        block_bytes = kv_groups(shard)[BOUNDED_GROUP].block_bytes
+        room_bytes -= bounded.min_pages(0, _STEP_TOKENS) * block_bytes
+    context_tokens = blocks_for(context_tokens) * BLOCK_TOKENS
+    sequences, rest = divmod(max(0, room_bytes), per_token * context_tokens + state)
+    return sequences * context_tokens + (max(0, rest - state) // per_token if per_token else 0)
 
 
 def _divisors(number: int) -> list[int]:

@@ -73,6 +73,19 @@ class Fields:
             raise self.error(name, f"must be an id or a list of them, not {value!r}")
         return frozenset(ids)
 
+    def kinds(self, name: str, count: int, *supported: str) -> list[str]:
+        """Read a list that names a kind for each of `count` layers."""
+        value = self._get(name, None)
+        if not isinstance(value, list) or len(value) != count:
+            raise self.error(name, f"must be a list with an entry for each of the {count} layers")
+        if others := [kind for kind in value if kind not in supported]:
+            raise self.error(name, f"has {others[0]!r}; supported: {', '.join(supported)}")
+        return value
+
+    def with_defaults(self, **defaults: object) -> Self:
+        """Fill in absent fields. A null stays, since in transformers it overrules a default."""
+        return type(self)({**defaults, **self.values}, self.origin)
+
     def require(self, name: str, *supported: object) -> None:
         """Raise CheckpointError if the field is present with a value other than these."""
         if name in self and self.values[name] not in supported:

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from staffel_engine.config.model_config import (
     ExpertsConfig,
-    GroupedAttentionConfig,
-    LatentAttentionConfig,
+    MixerConfig,
     ModelConfig,
+    RecurrentConfig,
 )
-from staffel_kernels.interface.shapes import INT4_GROUP, AttentionShape, LatentShape
+from staffel_kernels.interface.shapes import INT4_GROUP
 
 _MAX_SUGGESTED = 64
 
@@ -31,22 +32,21 @@ class Layout:
 
     def fault(self, config: ModelConfig) -> str | None:
         """Say why the model cannot be sharded like this, or return None if it can."""
-        attention, experts, tp = config.attention, config.experts, self.tp
+        experts, tp = config.experts, self.tp
         if self.pp > config.layer_count:
             return f"--pp is above the model's {config.layer_count} layers"
-        if attention.head_count % tp:
-            return f"--tp does not divide the model's {attention.head_count} attention heads"
-        if isinstance(attention, GroupedAttentionConfig):
-            kv_heads = attention.kv_head_count
-            if kv_heads % tp and tp % kv_heads:
-                return f"--tp is neither a divisor nor a multiple of the {kv_heads} KV heads"
+        if self.pp > (most := len(_stage_starts(config))):
+            return f"--pp is above {most}, and would part layers that share a cache"
+        if fault := next(filter(None, (_mixer_fault(each, tp) for each in config.mixers)), None):
+            return fault
         if tp % self.ep:
             return "--ep does not divide --tp"
         if self.ep > (experts.count if experts else 1):
             return f"--ep is above the model's {experts.count if experts else 0} experts"
         if experts and tp // self.ep > experts.mlp_size // _expert_unit(experts):
             return f"an expert is too small to be cut into {tp // self.ep} parts"
-        if tp > min(config.mlp_size, (experts and experts.shared_size) or tp):
+        sizes = [experts.shared_size if experts else 0, *(each.mlp_size for each in config.layers)]
+        if any(0 < size < tp for size in sizes):
             return f"an MLP is too small to be cut into {tp} parts"
         return None
 
@@ -64,7 +64,7 @@ class Layout:
         ]
         return (
             f"{self} cannot work: {fault}. These can: {'; '.join(stages)}; "
-            f"each with --pp 1 to {config.layer_count}"
+            f"each with --pp 1 to {len(_stage_starts(config))}"
         )
 
 
@@ -100,34 +100,35 @@ class Shard:
         return self.stage == self.layout.pp - 1
 
     @property
+    def needs_embedding(self) -> bool:
+        """Per-layer inputs are made from the embedding, so then every stage has it."""
+        return self.is_first_stage or bool(self.config.gemma and self.config.gemma.layer_input_size)
+
+    @cached_property
     def layers(self) -> range:
-        return _share(self.config.layer_count, self.layout.pp, self.stage)
+        """An equal share, except that a layer stays with the one whose cache or choice it uses."""
+        count, stage_count = self.config.layer_count, self.layout.pp
+        possible, starts = _stage_starts(self.config)[1:], [0]
+        for stage in range(1, stage_count):
+            wanted = _share(count, stage_count, stage).start
+            free = possible[: len(possible) - (stage_count - 1 - stage)]
+            starts.append(min(free, key=lambda start: abs(start - wanted)))
+            possible = possible[possible.index(starts[-1]) + 1 :]
+        return range(starts[self.stage], [*starts, count][self.stage + 1])
 
-    @property
-    def heads(self) -> range:
-        return self.split(self.config.attention.head_count)
+    def heads(self, mixer: MixerConfig) -> range:
+        return self.split(mixer.head_count)
 
-    @property
-    def kv_heads(self) -> range:
+    def kv_heads(self, mixer: MixerConfig) -> range:
         """The rank's KV heads. With more ranks than KV heads, several hold the same one."""
-        attention = self.config.attention
-        if isinstance(attention, LatentAttentionConfig):
-            return range(1)
-        group_size = attention.head_count // attention.kv_head_count
-        return range(self.heads[0] // group_size, self.heads[-1] // group_size + 1)
+        heads, group_size = self.heads(mixer), mixer.head_count // mixer.kv_head_count
+        return range(heads[0] // group_size, heads[-1] // group_size + 1)
 
     @property
     def vocab(self) -> range:
         """The rank's token ids. All ranks have equally many, so the last may run past the end."""
         size = -(-self.config.vocab_size // self.layout.tp)
         return range(self.tp_rank * size, (self.tp_rank + 1) * size)
-
-    @property
-    def cache_shape(self) -> AttentionShape | LatentShape:
-        attention, counts = self.config.attention, (len(self.layers), len(self.heads))
-        if isinstance(attention, LatentAttentionConfig):
-            return LatentShape(*counts, attention.latent_size, attention.rope_size)
-        return AttentionShape(*counts, len(self.kv_heads), attention.head_size)
 
     def split(self, size: int) -> range:
         """The rank's slice of a dimension that tensor parallelism splits."""
@@ -147,6 +148,39 @@ def shards(config: ModelConfig, layout: Layout) -> list[Shard]:
 
 def scaled(span: range, factor: int) -> range:
     return range(span.start * factor, span.stop * factor)
+
+
+def shifted(span: range, offset: int) -> range:
+    return range(span.start + offset, span.stop + offset)
+
+
+def _mixer_fault(mixer: MixerConfig, tp: int) -> str | None:
+    is_recurrent = isinstance(mixer, RecurrentConfig)
+    heads, kv_heads = (
+        ("recurrent heads", "key heads") if is_recurrent else ("attention heads", "KV heads")
+    )
+    if mixer.head_count % tp:
+        return f"--tp does not divide the model's {mixer.head_count} {heads}"
+    if mixer.kv_head_count % tp and tp % mixer.kv_head_count:
+        return f"--tp is neither a divisor nor a multiple of the {mixer.kv_head_count} {kv_heads}"
+    # Mamba-2 normalises each group, which must be within one rank or span them all.
+    if (
+        isinstance(mixer, RecurrentConfig)
+        and mixer.rule == "mamba2"
+        and 1 < mixer.kv_head_count < tp
+    ):
+        return f"--tp is above the model's {mixer.kv_head_count} Mamba groups"
+    return None
+
+
+def _stage_starts(config: ModelConfig) -> list[int]:
+    """The layers with which a pipeline stage can start."""
+    starts: list[int] = []
+    for number, layer in enumerate(config.layers):
+        starts.append(number)
+        while layer.source is not None and starts[-1] > layer.source:
+            starts.pop()
+    return starts
 
 
 def _share(size: int, shard_count: int, index: int) -> range:

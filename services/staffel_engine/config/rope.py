@@ -32,7 +32,11 @@ class YarnScaling:
 @dataclass(frozen=True)
 class RopeConfig:
     theta: float
+    size: int  # of the part of a head that is rotated
     scaling: LinearScaling | Llama3Scaling | YarnScaling | None = None
+    # With proportional RoPE, frequencies and pairs are those of a head of this size, of which only
+    # the first size / 2 pairs turn.
+    full_size: int = 0
 
 
 def rope_section(fields: Fields) -> Fields:
@@ -42,27 +46,43 @@ def rope_section(fields: Fields) -> Fields:
     )
 
 
-def read_rope(fields: Fields) -> RopeConfig:
-    rope = rope_section(fields)
-    for source in (fields, rope):
-        if source.number("partial_rotary_factor", 1) != 1:
-            raise source.error("partial_rotary_factor", "is not supported")
+def read_rope(
+    fields: Fields, head_size: int, may_be_partial: bool = False, rope: Fields | None = None
+) -> RopeConfig:
+    """`rope` is the section to read, if it is not the config's only one."""
+    rope = rope or rope_section(fields)
+    rope.require("llama_4_scaling_beta", 0)
     theta = rope.number("rope_theta", fields.number("rope_theta", 10_000))
     if theta <= 1:
         raise fields.error("rope_theta", f"must be above 1, not {theta}")
+    kind = rope.text("rope_type", rope.text("type", "default"))
+    size = _rotated_size(fields, rope, head_size, may_be_partial or kind == "proportional")
     context_tokens = fields.count("max_position_embeddings")
     original = rope.count("original_max_position_embeddings", context_tokens)
-    match rope.text("rope_type", rope.text("type", "default")):
+    match kind:
         case "default":
-            return RopeConfig(theta)
+            return RopeConfig(theta, size)
         case "linear":
-            return RopeConfig(theta, LinearScaling(rope.number("factor")))
+            return RopeConfig(theta, size, LinearScaling(rope.number("factor")))
         case "llama3":
-            return RopeConfig(theta, _read_llama3(rope, original))
+            return RopeConfig(theta, size, _read_llama3(rope, original))
         case "yarn":
-            return RopeConfig(theta, _read_yarn(rope, original, context_tokens))
-        case other:
-            raise rope.error("rope_type", f"is {other!r}; supported: default, linear, llama3, yarn")
+            return RopeConfig(theta, size, _read_yarn(rope, original, context_tokens))
+        case "proportional":
+            return RopeConfig(theta, size, LinearScaling(rope.number("factor", 1)), head_size)
+    supported = "default, linear, llama3, yarn, proportional"
+    raise rope.error("rope_type", f"is {kind!r}; supported: {supported}")
+
+
+def _rotated_size(fields: Fields, rope: Fields, head_size: int, may_be_partial: bool) -> int:
+    name = "partial_rotary_factor"
+    source = rope if name in rope else fields
+    size = int(head_size * source.number(name, 1))
+    if size != head_size and not may_be_partial:
+        raise source.error(name, "is not supported in this architecture")
+    if size % 2 or not 0 < size <= head_size:
+        raise source.error(name, f"must leave an even part of a head's {head_size}, not {size}")
+    return size
 
 
 def _read_llama3(rope: Fields, original_context_tokens: int) -> Llama3Scaling:

@@ -1,9 +1,11 @@
 """The contract between the scheduler and a runner. Its data is in the kernels' `interface.step`."""
 
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
+from staffel_engine.kv.snapshots import BoundedGroup
 from staffel_kernels.interface.blocks import BlockCopier
 from staffel_kernels.interface.step import SampleInput, StepInput, StepOutput
 
@@ -12,10 +14,17 @@ from staffel_kernels.interface.step import SampleInput, StepInput, StepOutput
 class Capacity:
     """The sizes of a runner's buffers, which limit what the scheduler may plan."""
 
-    page_count: int
+    page_count: int  # of the full KV group
     context_tokens: int  # the longest sequence
     step_tokens: int  # tokens in a step
     max_sequences: int  # slots, and also rows of logits in a step
+    bounded: BoundedGroup | None = None
+    bounded_page_count: int = 0  # at least the group's `min_pages`
+
+    @property
+    def page_counts(self) -> list[int]:
+        """Of each KV group."""
+        return [self.page_count, self.bounded_page_count] if self.bounded else [self.page_count]
 
 
 class Runner(Protocol):
@@ -25,11 +34,8 @@ class Runner(Protocol):
     """
 
     @property
-    def block_bytes(self) -> int: ...
-
-    @property
-    def blocks(self) -> BlockCopier:
-        """Copies pages out and in, on other threads."""
+    def blocks(self) -> Sequence[BlockCopier]:
+        """For each KV group, what copies its pages out and in, on other threads."""
 
     @property
     def stage_count(self) -> int:

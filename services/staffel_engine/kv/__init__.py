@@ -1,1 +1,1 @@
-"""Block hashes, tiers and eviction: all that a service without an engine imports from it."""
+"""Block hashes, snapshots, tiers and eviction: all that other services import of the engine."""

@@ -125,6 +125,8 @@ class EvictionOrder:
         fork = bisect_left(
             both, True, key=lambda block: old.block_hashes[block] != block_hashes[block]
         )
+        if old.block_hashes[:fork] != tuple(block_hashes[:fork]):  # snapshots are no chain
+            fork = 0
         counts = self._branch_counts
         for block_hash in old.block_hashes[fork:]:
             if count := counts.pop(block_hash) - 1:

@@ -1,4 +1,4 @@
-"""Grouped-query attention (GQA) over the paged KV cache."""
+"""Grouped-query attention (GQA) over the paged KV cache, with or without a sliding window."""
 
 import torch
 from torch import Tensor
@@ -6,49 +6,83 @@ from torch import Tensor
 from staffel_engine.checkpoint.weights import Weights
 from staffel_engine.config.layout import scaled
 from staffel_engine.config.model_config import GroupedAttentionConfig
+from staffel_engine.models.rope import pairs_first
 from staffel_engine.models.workspace import Workspace
 from staffel_kernels.interface.batch import Rows
-from staffel_kernels.interface.caches import KvCache
 
 
 class GroupedAttention:
     def __init__(
-        self,
-        config: GroupedAttentionConfig,
-        weights: Weights,
-        workspace: Workspace,
-        cache: KvCache,
-        index: int,
+        self, config: GroupedAttentionConfig, number: int, weights: Weights, workspace: Workspace
     ) -> None:
+        self.config, self.workspace = config, workspace
         shard, kernels, size = workspace.shard, workspace.kernels, config.head_size
-        hidden_size = workspace.config.hidden_size
-        queries = config.head_count * size, scaled(shard.heads, size)
-        keys = config.kv_head_count * size, scaled(shard.kv_heads, size)
-        outputs = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        hidden_size, source = workspace.config.hidden_size, workspace.config.layers[number].source
+        self.place = workspace.caches.keys_and_values[number if source is None else source]
+        self.heads = shard.heads(config)
+        self.kv_heads = shard.kv_heads(config) if source is None else range(0)
 
-        qkv_bias = output_bias = None
+        qkv, gate = self._read_projections(weights, "weight", hidden_size)
+        qkv_bias = gate_bias = output_bias = None
         if config.qkv_bias:
-            qkv_bias = torch.cat([weights.tensor(f"{name}.bias", o) for name, o in outputs.items()])
+            qkv_bias, gate_bias = (each[:, 0] for each in self._read_projections(weights, "bias"))
         if config.output_bias and shard.tp_rank == 0:  # or the all-reduce would repeat it
             output_bias = weights.tensor("o_proj.bias", hidden_size)
-        qkv = torch.cat([weights.linear(name, o, hidden_size) for name, o in outputs.items()])
         self.qkv = kernels.matrix(qkv, qkv_bias)
-        self.output = kernels.matrix(weights.linear("o_proj", hidden_size, queries), output_bias)
-        self.head_norms = None
-        if config.head_norms:
-            query_norms = weights.vector("q_norm.weight", size).expand(len(shard.heads), size)
-            key_norms = weights.vector("k_norm.weight", size).expand(len(shard.kv_heads), size)
-            self.head_norms = torch.cat([query_norms, key_norms])
+        self.gate = kernels.matrix(gate, gate_bias) if config.is_gated else None
+        inputs = config.head_count * size, scaled(self.heads, size)
+        self.output = kernels.matrix(weights.linear("o_proj", hidden_size, inputs), output_bias)
+        self.head_norms = self._read_head_norms(weights) if config.head_norms else None
+        self.sinks = None
+        if config.has_sinks:
+            self.sinks = weights.vector("sinks", (config.head_count, self.heads))
 
-        self.workspace, self.cache, self.index, self.scale = workspace, cache, index, config.scale
+        self.cos_sin_cache = workspace.cos_sin_cache(config.rope) if config.rope else None
         self.projected = workspace.rows("qkv", len(qkv))
-        self.attended = workspace.rows("attended", len(shard.heads) * size)
+        self.attended = workspace.rows("attended", len(self.heads) * size)
+        if self.gate:
+            self.gates = workspace.rows("output gates", len(gate))
 
-    def forward(self, out: Rows, x: Rows, cos_sin_cache: Tensor) -> None:
-        workspace = self.workspace
+    def forward(self, out: Rows, x: Rows) -> None:
+        kernels, cache = self.workspace.kernels, self.place.cache
+        index, batch = self.place.index, self.place.batch
         self.qkv.matmul(self.projected, x)
         if self.head_norms is not None:
-            workspace.kernels.norm_heads(self.projected, self.head_norms, workspace.config.norm_eps)
-        self.cache.rotate_and_store(self.index, self.projected, cos_sin_cache, workspace.batch)
-        self.cache.attend(self.index, self.attended, self.projected, self.scale, workspace.batch)
+            kernels.norm_heads(self.projected, self.head_norms, self.workspace.config.norm_eps)
+        cache.rotate_and_store(index, self.projected, self.cos_sin_cache, batch)
+        cache.attend(index, self.attended, self.projected, self.config.scale, batch, self.sinks)
+        if self.gate:
+            self.gate.matmul(self.gates, x)
+            kernels.gate(self.attended, self.gates, "sigmoid")
         self.output.matmul(out, self.attended)
+
+    def _read_projections(self, weights: Weights, kind: str, *inputs: int) -> tuple[Tensor, Tensor]:
+        """Read the weights or biases for the queries, keys and values, and those for the gate."""
+        config, size = self.config, self.config.head_size
+
+        def read(module: str, count: int, heads: range, width: int = size) -> Tensor:
+            rows = weights.tensor(
+                f"{module}.{kind}", (count * width, scaled(heads, width)), *inputs
+            )
+            return rows.view(len(heads), width, -1)
+
+        both = read("q_proj", config.head_count, self.heads, size * (1 + config.is_gated))
+        parts = [pairs_first(both[:, :size], config.rope)]
+        if self.kv_heads:
+            values = keys = read("k_proj", config.kv_head_count, self.kv_heads)
+            if not config.keys_are_values:
+                values = read("v_proj", config.kv_head_count, self.kv_heads)
+            parts += [pairs_first(keys, config.rope), values]
+        return torch.cat(parts).flatten(0, 1), both[:, size:].flatten(0, 1)
+
+    def _read_head_norms(self, weights: Weights) -> Tensor:
+        size, norms = self.config.head_size, []
+        for module, heads in (("q_norm", self.heads), ("k_norm", self.kv_heads)):
+            if heads:
+                weight = self.workspace.norm_weight(weights, module, size)
+                norms.append(
+                    pairs_first(weight[:, None], self.config.rope).T.expand(len(heads), -1)
+                )
+        if self.config.value_norms:
+            norms.append(norms[0].new_ones(len(self.kv_heads), size))
+        return torch.cat(norms)

@@ -12,30 +12,38 @@ from torch import Tensor
 from staffel_engine.checkpoint.weights import Weights
 from staffel_engine.config.layout import scaled
 from staffel_engine.config.model_config import LatentAttentionConfig
+from staffel_engine.models.indexer import Indexer
+from staffel_engine.models.rope import pairs_first
 from staffel_engine.models.workspace import Workspace
 from staffel_kernels.interface.batch import Rows
-from staffel_kernels.interface.caches import LatentCache, LatentHeads, LatentRows
+from staffel_kernels.interface.caches import LatentHeads, LatentRows
 
 
 class LatentAttention:
     def __init__(
-        self,
-        config: LatentAttentionConfig,
-        weights: Weights,
-        workspace: Workspace,
-        cache: LatentCache,
-        index: int,
+        self, config: LatentAttentionConfig, number: int, weights: Weights, workspace: Workspace
     ) -> None:
-        self.config, self.workspace, self.cache, self.index = config, workspace, cache, index
+        self.config, self.workspace, self.place = (
+            config,
+            workspace,
+            workspace.caches.latents[number],
+        )
+        self.cos_sin_cache = workspace.cos_sin_cache(config.rope)
+        self.indexer = self.selected = None
+        if config.indexer:
+            # A layer without an indexer of its own finds the last one's choice here.
+            self.selected = workspace.buffer("selected", config.indexer.top_k, torch.int32)
+            if number in workspace.caches.indexers:
+                self.indexer = Indexer(config, number, weights / "indexer", workspace)
         self._load_queries(weights)
         self._load_latents(weights)
-        heads = len(workspace.shard.heads)
+        heads = len(workspace.shard.heads(config))
         self.nope_queries = workspace.rows("nope queries", heads * config.nope_size)
         self.rows = LatentRows(
             queries=workspace.rows("queries", heads * config.latent_size),
-            query_ropes=workspace.rows("query ropes", heads * config.rope_size),
+            query_ropes=workspace.rows("query ropes", heads * config.rope.size),
             latents=workspace.rows("latents", config.latent_size),
-            key_ropes=workspace.rows("key ropes", config.rope_size),
+            key_ropes=workspace.rows("key ropes", config.rope.size),
         )
         self.attended = workspace.rows("attended", heads * config.latent_size)
         self.values = workspace.rows("values", heads * config.value_size)
@@ -46,8 +54,9 @@ class LatentAttention:
             self.out_of_latent_space,
         )
 
-    def forward(self, out: Rows, x: Rows, cos_sin_cache: Tensor) -> None:
-        kernels, batch, rows = self.workspace.kernels, self.workspace.batch, self.rows
+    def forward(self, out: Rows, x: Rows) -> None:
+        kernels, rows, scale = self.workspace.kernels, self.rows, self.config.scale
+        cache, index, batch = self.place.cache, self.place.index, self.place.batch
         self.to_latent.matmul(rows.latents, x)
         kernels.norm_heads(rows.latents, self.latent_norm, self.config.norm_eps)
         self.to_key_rope.matmul(rows.key_ropes, x)
@@ -55,15 +64,21 @@ class LatentAttention:
         if self.config.query_rank:
             self.to_bottleneck.matmul(self.bottleneck, x)
             kernels.norm_heads(self.bottleneck, self.bottleneck_norm, self.config.norm_eps)
+            if self.indexer and self.selected is not None:
+                self.indexer.select(self.selected, x, self.bottleneck)
             x = self.bottleneck
         self.to_nope_queries.matmul(self.nope_queries, x)
         self.into_latent_space.matmul(rows.queries, self.nope_queries)
         self.to_query_ropes.matmul(rows.query_ropes, x)
 
-        self.cache.rotate_and_store(self.index, rows, cos_sin_cache, batch)
-        self.cache.attend(self.index, self.attended, rows, self.config.scale, batch)
-        self.out_of_latent_space.matmul(self.values, self.attended)
-        self.cache.attend_unabsorbed(self.index, self.values, self.heads, self.config.scale, batch)
+        cache.rotate_and_store(index, rows, self.cos_sin_cache, batch)
+        if self.selected is None:
+            cache.attend(index, self.attended, rows, scale, batch)
+            self.out_of_latent_space.matmul(self.values, self.attended)
+            cache.attend_unabsorbed(index, self.values, self.heads, scale, batch)
+        else:
+            cache.attend_selected(index, self.attended, rows, scale, self.selected, batch)
+            self.out_of_latent_space.matmul(self.values, self.attended)
         self.output.matmul(out, self.values)
 
     def _load_queries(self, weights: Weights) -> None:
@@ -74,14 +89,14 @@ class LatentAttention:
             self.bottleneck_norm = weights.vector("q_a_layernorm.weight", rank)[None]
             self.bottleneck = self.workspace.rows("bottleneck", rank)
             module, inputs = "q_b_proj", rank
-        plain, rope = self._by_head(weights, module, config.nope_size, config.rope_size, inputs)
+        plain, rope = self._by_head(weights, module, config.nope_size, config.rope.size, inputs)
         self.to_nope_queries = kernels.matrix(plain.flatten(0, 1))
         self.to_query_ropes = kernels.matrix(self._in_halves(rope).flatten(0, 1))
 
     def _load_latents(self, weights: Weights) -> None:
         config, kernels = self.config, self.workspace.kernels
         size, hidden_size = config.latent_size, self.workspace.config.hidden_size
-        both = weights.linear("kv_a_proj_with_mqa", size + config.rope_size, hidden_size)
+        both = weights.linear("kv_a_proj_with_mqa", size + config.rope.size, hidden_size)
         self.to_latent = kernels.matrix(both[:size])
         self.to_key_rope = kernels.matrix(self._in_halves(both[size:]))
         self.latent_norm = weights.vector("kv_a_layernorm.weight", size)[None]
@@ -102,10 +117,7 @@ class LatentAttention:
         return heads[:, :first], heads[:, first:]
 
     def _of_heads(self, size: int) -> tuple[int, range]:
-        return self.config.head_count * size, scaled(self.workspace.shard.heads, size)
+        return self.config.head_count * size, scaled(self.workspace.shard.heads(self.config), size)
 
     def _in_halves(self, weight: Tensor) -> Tensor:
-        """Reorder the outputs so that RoPE's pairs are where the kernels expect them."""
-        if not self.config.interleaved:
-            return weight
-        return torch.cat([weight[..., 0::2, :], weight[..., 1::2, :]], dim=-2)
+        return pairs_first(weight, self.config.rope, self.config.interleaved)

@@ -1,6 +1,7 @@
-"""The SwiGLU MLP."""
+"""The gated MLP: SwiGLU, or its GELU form."""
 
 from staffel_engine.checkpoint.weights import Weights
+from staffel_engine.config.layout import shifted
 from staffel_engine.models.workspace import Workspace
 from staffel_kernels.interface.batch import Rows
 
@@ -11,11 +12,11 @@ class Mlp:
     ) -> None:
         hidden_size, units = workspace.config.hidden_size, (size, workspace.shard.split(size))
         if is_fused:
-            spans = units[1], range(size + units[1].start, size + units[1].stop)
+            spans = units[1], shifted(units[1], size)
             gate, up = (weights.linear("input_linear", (2 * size, s), hidden_size) for s in spans)
         else:
             gate, up = (weights.linear(f"{n}_proj", units, hidden_size) for n in ("gate", "up"))
-        self.gate_up = workspace.kernels.swiglu(gate, up)
+        self.gate_up = workspace.kernels.swiglu(gate, up, workspace.config.activation)
         down = weights.linear("output_linear" if is_fused else "down_proj", hidden_size, units)
         self.down = workspace.kernels.matrix(down)
         self.gated = workspace.rows("gated", len(units[1]))

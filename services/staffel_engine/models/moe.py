@@ -4,10 +4,20 @@ import torch
 
 from staffel_engine.checkpoint.weights import Weights
 from staffel_engine.config.model_config import ExpertsConfig
+from staffel_engine.models.expert_weights import read_expert
 from staffel_engine.models.mlp import Mlp
 from staffel_engine.models.workspace import Workspace
 from staffel_kernels.interface.batch import Rows
-from staffel_kernels.interface.weights import ExpertWeights, TopK
+from staffel_kernels.interface.weights import TopK
+
+# By naming, within a layer: the module of the experts, the router, and the shared expert.
+_MODULES = {
+    "deepseek": ("mlp", "mlp.gate", "mlp.shared_experts"),
+    "qwen": ("mlp", "mlp.gate", "mlp.shared_expert"),
+    "granite": ("block_sparse_moe", "block_sparse_moe.router.layer", "shared_mlp"),
+    "gpt_oss": ("mlp", "mlp.router", ""),
+    "gemma": ("", "router.proj", ""),
+}
 
 
 class Moe:
@@ -15,60 +25,49 @@ class Moe:
 
     def __init__(self, config: ExpertsConfig, layer: Weights, workspace: Workspace) -> None:
         kernels, hidden_size = workspace.kernels, workspace.config.hidden_size
-        module, router = (
-            ("block_sparse_moe", "router.layer") if config.is_stacked else ("mlp", "gate")
-        )
-        weights = layer / module
-        self.router = kernels.matrix(weights.linear(router, config.count, hidden_size))
-        self.bias = None
-        if config.has_correction_bias:
-            self.bias = weights.vector(f"{router}.e_score_correction_bias", config.count)
+        module, router, shared = _MODULES[config.naming]
+        self._load_router(config, layer, router, workspace)
         numbers, units = workspace.shard.experts(config)
-        read = _read_stacked if config.is_stacked else _read_apart
+        weights = layer / module if module else layer
         self.experts = kernels.experts(
-            (read(config, weights, number, units, hidden_size) for number in numbers),
+            (read_expert(config, weights, number, units, hidden_size) for number in numbers),
             numbers.start,
             config.count,
+            workspace.config.activation,
         )
-        self.shared = None
+        self.shared = self.shared_gate = None
         if config.shared_size:
-            self.shared = Mlp(config.shared_size, weights / "shared_experts", workspace)
+            is_fused = workspace.config.is_mlp_fused
+            self.shared = Mlp(config.shared_size, layer / shared, workspace, is_fused)
+            if config.naming == "qwen":
+                self.shared_gate = kernels.matrix(layer.linear(f"{shared}_gate", 1, hidden_size))
+                self.shared_gates = workspace.rows("shared gates", 1)
 
         self.kernels, self.routing = kernels, config.routing
-        logits = workspace.buffer("expert logits", config.count, torch.float32)
-        self.logits = Rows(logits, workspace.batch.token_count)
+        self.logits = workspace.rows("expert logits", config.count, torch.float32)
         self.topk = TopK(
             workspace.buffer("top-k ids", config.routing.top_k, torch.int32),
             workspace.buffer("top-k weights", config.routing.top_k, torch.float32),
         )
 
-    def forward(self, out: Rows, x: Rows) -> None:
-        self.router.matmul(self.logits, x)
-        self.kernels.route(self.topk, self.logits, self.bias, self.routing)
+    def forward(self, out: Rows, x: Rows, router_input: Rows | None = None) -> None:
+        self.router.matmul(self.logits, router_input or x)
+        self.kernels.route(self.topk, self.logits, self.bias, self.routing, self.scales)
         if self.shared:
             self.shared.forward(out, x)
+        if self.shared_gate:
+            self.shared_gate.matmul(self.shared_gates, x)
+            self.kernels.gate(out, self.shared_gates, "sigmoid")
         self.experts.forward(out, x, self.topk, add=self.shared is not None)
 
-
-def _read_apart(
-    config: ExpertsConfig, weights: Weights, number: int, units: range, hidden_size: int
-) -> ExpertWeights:
-    expert, own = weights / "experts" / number, (config.mlp_size, units)
-    read = expert.int4_linear if config.is_int4 else expert.linear
-    return ExpertWeights(
-        gate=read("gate_proj", own, hidden_size),
-        up=read("up_proj", own, hidden_size),
-        down=read("down_proj", hidden_size, own),
-    )
-
-
-def _read_stacked(
-    config: ExpertsConfig, weights: Weights, number: int, units: range, hidden_size: int
-) -> ExpertWeights:
-    expert, size = (config.count, range(number, number + 1)), config.mlp_size
-    gate, up = (
-        weights.tensor("input_linear.weight", expert, (2 * size, span), hidden_size)[0]
-        for span in (units, range(size + units.start, size + units.stop))
-    )
-    down = weights.tensor("output_linear.weight", expert, hidden_size, (size, units))[0]
-    return ExpertWeights(gate, up, down)
+    def _load_router(
+        self, config: ExpertsConfig, layer: Weights, module: str, workspace: Workspace
+    ) -> None:
+        count, naming = config.count, config.naming
+        weight = layer.linear(module, count, workspace.config.hidden_size)
+        logit_bias = layer.tensor(f"{module}.bias", count) if naming == "gpt_oss" else None
+        self.router = workspace.kernels.matrix(weight, logit_bias)
+        self.bias = None
+        if config.has_correction_bias:
+            self.bias = layer.vector(f"{module}.e_score_correction_bias", count)
+        self.scales = layer.vector("router.per_expert_scale", count) if naming == "gemma" else None

@@ -11,19 +11,41 @@ from torch import Tensor
 
 from staffel_engine.config.rope import Llama3Scaling, RopeConfig, YarnScaling
 
+_POSITIONS_AT_ONCE = 8192
 
-def build_cos_sin_cache(rope: RopeConfig, head_size: int, context_tokens: int) -> Tensor:
-    """Return float32 [position, head size]: cosines, then sines, times YaRN's attention factor.
+
+def build_cos_sin_cache(rope: RopeConfig, context_tokens: int) -> Tensor:
+    """Return float32 [position, size]: cosines, then sines, times YaRN's attention factor.
 
     Workers on unlike machines must get equal values, and float32 `pow`, `cos` and `sin` differ
     between processors. So those are taken in float64 and rounded.
     """
-    frequencies = [_frequency(rope, pair, head_size) for pair in range(head_size // 2)]
-    positions = torch.arange(context_tokens, dtype=torch.float32)
-    # The product is rounded to float32, as it was when the model was trained.
-    angles = positions.outer(torch.tensor(frequencies, dtype=torch.float32)).double()
+    size = rope.full_size or rope.size
+    frequencies = torch.tensor([_frequency(rope, pair, size) for pair in range(rope.size // 2)])
     gain = rope.scaling.attention_factor if isinstance(rope.scaling, YarnScaling) else 1.0
-    return torch.cat([(angles.cos() * gain).float(), (angles.sin() * gain).float()], dim=1)
+    cache = torch.empty(context_tokens, rope.size)
+    for first in range(0, context_tokens, _POSITIONS_AT_ONCE):
+        rows = cache[first : first + _POSITIONS_AT_ONCE]
+        # The product is rounded to float32, as it was when the model was trained.
+        angles = torch.arange(first, first + len(rows)).float().outer(frequencies).double()
+        rows.copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * gain)
+    return cache
+
+
+def pairs_first(heads: Tensor, rope: RopeConfig | None, is_interleaved: bool = False) -> Tensor:
+    """Reorder the last axis but one, a head's elements, so that the kernels' RoPE suits it.
+
+    They rotate element i with element i + size / 2. Queries and keys that are reordered alike give
+    the same scores.
+    """
+    if not rope or not (is_interleaved or rope.full_size):
+        return heads
+    half = rope.size // 2
+    if is_interleaved:
+        rotated = [*range(0, rope.size, 2), *range(1, rope.size, 2)]
+    else:
+        rotated = [*range(half), *range(rope.full_size // 2, rope.full_size // 2 + half)]
+    return heads[..., rotated + sorted(set(range(heads.shape[-2])) - set(rotated)), :]
 
 
 def _frequency(rope: RopeConfig, pair: int, head_size: int) -> float:

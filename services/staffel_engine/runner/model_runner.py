@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 from operator import add
 
 import torch
@@ -13,9 +12,8 @@ from staffel_engine.config.footprint import footprint
 from staffel_engine.config.layout import Shard
 from staffel_engine.contracts.step import Capacity
 from staffel_engine.kv.block_hash import blocks_for
-from staffel_engine.models.decoder import Collectives, Decoder
-from staffel_engine.models.rope import build_cos_sin_cache
-from staffel_engine.models.workspace import Workspace
+from staffel_engine.models.decoder import Decoder
+from staffel_engine.models.workspace import Collectives, Workspace
 from staffel_kernels.interface.batch import Batch
 from staffel_kernels.interface.blocks import fill_from
 from staffel_kernels.interface.kernels import Kernels
@@ -42,7 +40,6 @@ class ModelRunner:
     ) -> None:
         config = checkpoint.config
         self.shard = shard or Shard(config)
-        self.block_bytes = self.shard.cache_shape.block_bytes
         self.weight_bytes = 0  # read from the checkpoint
         expected_bytes = footprint(self.shard, checkpoint.value_bytes).held_bytes
 
@@ -51,22 +48,19 @@ class ModelRunner:
             on_progress(min(self.weight_bytes / expected_bytes, 0.99))
 
         self._capacity = capacity
-        self._graph_runner = kernels.graph_runner(empty_batch(capacity))
+        self._graph_runner = kernels.graph_runner(empty_batch(capacity), len(capacity.page_counts))
         # A pipeline's first stage needs the tokens from its last, and keeps busy with other steps.
         self.supports_overlap = self._graph_runner.supports_overlap and self.shard.layout.pp == 1
         self._broadcast = collectives.broadcast if collectives and self.supports_overlap else None
-        workspace = Workspace(self.shard, kernels, self._graph_runner.batches[0])
-        weights = Weights(checkpoint, kernels.device, count, config.tensor_prefix)
+        workspace = Workspace(
+            self.shard, kernels, self._graph_runner.batches, capacity, collectives
+        )
         try:
-            self._model = Decoder(weights, workspace, capacity.page_count, collectives)
+            self._model = Decoder(Weights(checkpoint, kernels.device, count), workspace)
         finally:
             checkpoint.close()
-        self.residual = self._model.residual
-        self.blocks = self._model.cache.blocks
-        table = build_cos_sin_cache(
-            config.rope, config.attention.rope_size, capacity.context_tokens
-        )
-        self._forward = partial(self._model.forward, table.to(kernels.device))
+        self.residual = self._model.residual.values
+        self.blocks = workspace.caches.blocks
         self._is_prepared = False
         on_progress(1.0)
 
@@ -77,9 +71,10 @@ class ModelRunner:
         """
         model = self._model
         logits = model.logits.values if model.logits else None
-        self._graph_runner.prepare(self._forward, model.compute_logits, logits, self._broadcast)
+        self._graph_runner.prepare(model.forward, model.compute_logits, logits, self._broadcast)
         # Copy a block both ways, so that the first hand-off does not wait for kernels to compile.
-        self.blocks.write_blocks([0], fill_from(self.blocks.read_blocks([0])))
+        for blocks in self.blocks:
+            blocks.write_blocks([0], fill_from(blocks.read_blocks([0])))
         self._is_prepared = True
 
     def forward(self, step: StepInput) -> None:

@@ -88,7 +88,7 @@ class Channel:
 
 
 class StageCollectives:
-    """Implements `decoder.Collectives` with torch.distributed."""
+    """Implements `workspace.Collectives` with torch.distributed."""
 
     def __init__(self, group: Any, ranks: range, on_lost: OnLost, fixed_order: bool) -> None:
         self._group = group

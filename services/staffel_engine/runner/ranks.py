@@ -17,7 +17,7 @@ from typing import NoReturn
 from staffel_engine.config.layout import shards
 from staffel_engine.runner import wire
 from staffel_engine.runner.model_runner import ModelRunner
-from staffel_engine.runner.rank_blocks import FollowerCopier, LeaderCopier
+from staffel_engine.runner.rank_blocks import FollowerCopier, leader_copiers
 from staffel_engine.runner.rank_group import RankGroup
 from staffel_kernels.interface.step import SampleInput, StepInput, StepOutput
 
@@ -76,8 +76,7 @@ class Leader:
         self._group = rank.group
         self._layout = rank.shard.layout
         self._shards = shards(rank.shard.config, self._layout)
-        self.blocks = LeaderCopier(rank.group.blocks, rank.shard, rank.runner.blocks)
-        self.block_bytes = self.blocks.block_bytes
+        self.blocks = leader_copiers(rank.group.blocks, rank.shard, rank.runner.blocks)
         self.stage_count = self._layout.pp
         self.supports_overlap = rank.runner.supports_overlap
         self._in_flight: deque[Future[StepOutput]] = deque()

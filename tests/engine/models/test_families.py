@@ -16,12 +16,12 @@ from staffel_engine.contracts.step import Capacity
 from staffel_engine.runner.model_runner import ModelRunner
 from staffel_kernels.cpu import CpuKernels
 from tests.engine.forcing import (
-    CAPACITY,
     chunk,
     errors,
     oracle_logprobs,
     random_tokens,
     run,
+    runner_for,
     teacher_force,
 )
 from tests.kernels.instruction_sets import NAMES, each_instruction_set
@@ -40,7 +40,7 @@ def share_that_matches(found):
 
 
 def errors_of(checkpoint, kernels, oracle):
-    results = teacher_force(ModelRunner(checkpoint, kernels, CAPACITY), SEQUENCES)
+    results = teacher_force(runner_for(checkpoint, kernels), SEQUENCES)
     return [
         error
         for token_ids, samples in zip(SEQUENCES, results, strict=True)
@@ -124,7 +124,7 @@ each_moe = pytest.mark.parametrize(
 
 
 def first_answer(folder, kernels, sequences, seed):
-    return teacher_force(ModelRunner(Checkpoint(folder), kernels, CAPACITY), sequences, seed)[0]
+    return teacher_force(runner_for(Checkpoint(folder), kernels), sequences, seed)[0]
 
 
 @cache

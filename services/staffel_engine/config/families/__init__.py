@@ -15,20 +15,47 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from staffel_engine.config.families import deepseek, granite, llama, mistral, qwen
+from staffel_engine.config.families import (
+    deepseek,
+    gemma,
+    glm,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    qwen,
+    qwen_hybrid,
+)
 from staffel_engine.config.fields import Fields
 from staffel_engine.config.model_config import ModelConfig
 
 FAMILIES: Mapping[str, Callable[[Fields], ModelConfig]] = {
+    "DeepseekV32ForCausalLM": deepseek.read_sparse,
     "DeepseekV3ForCausalLM": deepseek.read,
+    "Gemma3ForCausalLM": gemma.read_gemma3,
+    "Gemma3ForConditionalGeneration": gemma.read_gemma3,
+    "Gemma4ForCausalLM": gemma.read_gemma4,
+    "Gemma4ForConditionalGeneration": gemma.read_gemma4,
+    "Gemma4UnifiedForCausalLM": gemma.read_gemma4_unified,
+    "Gemma4UnifiedForConditionalGeneration": gemma.read_gemma4_unified,
+    "Glm4MoeForCausalLM": glm.read_glm4,
+    "Glm4MoeLiteForCausalLM": glm.read_flash,
+    "GlmMoeDsaForCausalLM": glm.read_glm5,
+    "GptOssForCausalLM": gpt_oss.read,
     "GraniteMoeForCausalLM": granite.read_moe,
     "GraniteMoeHybridForCausalLM": granite.read_hybrid,
-    "KimiK25ForConditionalGeneration": deepseek.read_kimi_k25,
+    "KimiK25ForConditionalGeneration": deepseek.read,
     "LlamaForCausalLM": llama.read,
+    "MinistralForCausalLM": mistral.read,
     "MistralForCausalLM": mistral.read,
     "Qwen2ForCausalLM": qwen.read_qwen2,
     "Qwen3ForCausalLM": qwen.read_qwen3,
     "Qwen3MoeForCausalLM": qwen.read_qwen3_moe,
+    "Qwen3NextForCausalLM": qwen_hybrid.read_next,
+    "Qwen3_5ForCausalLM": qwen_hybrid.read_dense,
+    "Qwen3_5ForConditionalGeneration": qwen_hybrid.read_dense,
+    "Qwen3_5MoeForCausalLM": qwen_hybrid.read_moe,
+    "Qwen3_5MoeForConditionalGeneration": qwen_hybrid.read_moe,
 }
 
 

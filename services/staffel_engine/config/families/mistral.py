@@ -1,19 +1,14 @@
-"""Mistral, which without a sliding window is Llama."""
+"""Mistral and Ministral, which are Llama with a sliding window in all, some or no layers."""
 
 from dataclasses import replace
 
-from staffel_engine.config.families.decoder import read_attention, read_decoder
+from staffel_engine.config.families.decoder import every, read_attention, read_decoder, read_windows
 from staffel_engine.config.fields import Fields
 from staffel_engine.config.model_config import ModelConfig
 
-_DEFAULT_WINDOW = 4096  # applies where the key is absent; a null turns the window off
-
 
 def read(fields: Fields) -> ModelConfig:
+    fields = fields.with_defaults(sliding_window=4096)  # a null turns the window off
     attention = replace(read_attention(fields), qkv_bias=False, output_bias=False)
-    config = read_decoder(fields, attention)
-    if fields.values.get("sliding_window", _DEFAULT_WINDOW) is not None:
-        window = fields.count("sliding_window", _DEFAULT_WINDOW)
-        if window < config.context_tokens:
-            raise fields.error("sliding_window", f"is {window}; sliding windows are not supported")
-    return config
+    full_layers = () if "sliding_window" in fields else every(1, fields)
+    return read_decoder(fields, read_windows(fields, attention, full_layers))
