@@ -24,7 +24,7 @@ from staffel_engine.contracts.messages import (
     Totals,
 )
 from staffel_engine.contracts.step import Capacity, Runner
-from staffel_engine.contracts.store import Fetch, Save, Store, StoreCall
+from staffel_engine.contracts.store import Fetch, Probe, Save, Store, StoreCall
 from staffel_engine.fair_threads import FairThreads
 from staffel_engine.kv.block_hash import BLOCK_TOKENS, blocks_for
 from staffel_engine.mask_threads import MaskThreads
@@ -147,7 +147,8 @@ class Engine:
         most = min(2 * BLOCK_TOKENS, capacity.step_tokens, capacity.context_tokens)
         for count in (most, 1):
             step = StepInput([Joined(0, Sampling(), count)])
-            step.set_pages(0, 0, array("i", range(blocks_for(count))))
+            for group in range(len(capacity.page_counts)):
+                step.set_pages(0, 0, array("i", range(blocks_for(count))), group)
             step.add_chunk(0, 0, array("i", [0] * count))
             started = time.monotonic()
             self._runner.forward(step)
@@ -242,7 +243,7 @@ class Engine:
         self._on_report(
             Report(
                 events=scheduler.take_events(),
-                block_changes=scheduler.pool.take_changes(),
+                block_changes=scheduler.take_block_changes(),
                 running_requests=scheduler.request_count,
                 background_requests=scheduler.background_count,
                 waiting_requests=scheduler.waiting_count,
@@ -262,6 +263,10 @@ class Engine:
         if isinstance(call, Fetch):
             self._fetcher.submit(call.tenant, partial(self._store.fetch, call)).add_done_callback(
                 lambda done: post(lambda: scheduler.apply_fetch(call, done.result()))
+            )
+        elif isinstance(call, Probe):
+            self._fetcher.submit(call.tenant, partial(self._store.probe, call)).add_done_callback(
+                lambda done: post(lambda: scheduler.apply_probe(call, done.result()))
             )
         elif isinstance(call, Save):
             self._saver.submit(call.tenant, partial(self._store.save, call)).add_done_callback(

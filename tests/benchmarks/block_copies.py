@@ -44,7 +44,7 @@ def one_round(client):
 
 def main(folder):
     cache = TritonKernels(TimedDevice()).kv_cache(SHAPE, MAX_SAVE_BLOCKS)
-    runner = SimpleNamespace(block_bytes=SHAPE.block_bytes, blocks=cache.blocks)
+    runner = SimpleNamespace(blocks=[cache.blocks])
     with Mesh.fake(folder, f"--store-bytes={1 << 30}", "--disk-bytes=0") as mesh:
         endpoints, node = mesh.run_folder / "endpoints.json", socket.gethostname()
         client = StoreClient(StoreFinder(endpoints, node, Credentials(mesh.token)), runner)

@@ -14,7 +14,7 @@ from staffel_engine.contracts.messages import (
     Tokens,
 )
 from staffel_engine.contracts.step import Capacity
-from staffel_engine.contracts.store import Fetch, Fetched, Touch
+from staffel_engine.contracts.store import Fetched, Probe, Save, Touch
 from staffel_engine.kv.block_hash import BLOCK_TOKENS
 from staffel_engine.kv.tiers import Tier
 from staffel_engine.scheduler.cost_model import StepCostModel, StepSize
@@ -25,7 +25,9 @@ from tests.fakes.runner import FakeRunner, solo_run
 
 GREEDY = Sampling(temperature=0)
 VOCAB_SIZE = 1000
-NO_STORE = SimpleNamespace(fetch=lambda copy: Fetched(), save=lambda copy: 0, touch=bool)
+NO_STORE = SimpleNamespace(
+    fetch=lambda copy: Fetched(), save=lambda copy: 0, touch=bool, probe=lambda probe: frozenset()
+)
 
 
 def prompt_of(length, family=0):
@@ -78,9 +80,18 @@ class Rig:
         drafter=None,
         stages=1,
         overlap_scheduling=False,
+        bounded=None,
+        snapshot_pages=0,
     ):
+        """`snapshot_pages` are those of the `bounded` group beyond the fewest that it can have."""
+        needed = bounded.min_pages(max_sequences, step_tokens) if bounded else 0
         self._capacity = capacity = Capacity(
-            pages, pages * BLOCK_TOKENS, step_tokens, max_sequences
+            pages,
+            pages * BLOCK_TOKENS,
+            step_tokens,
+            max_sequences,
+            bounded,
+            needed + snapshot_pages,
         )
         self.cost_model = StepCostModel(inter_token_seconds=0.1, break_even_tokens=1000)
         drafter = drafter and oracle_drafter(drafter)
@@ -103,6 +114,11 @@ class Rig:
     @property
     def totals(self):
         return self.scheduler.totals
+
+    @property
+    def snapshot_pool(self):
+        snapshots = self.scheduler._connector.snapshots
+        return snapshots and snapshots.pool
 
     def cached_tokens(self, request_id):
         return sum(self.cache_hits[request_id].cached_tokens.values())
@@ -138,7 +154,10 @@ class Rig:
 
     def prefill_only(self, request_id, prompt, held_block_count=0, tenant=""):
         whole = array("i", prompt[: len(prompt) - len(prompt) % BLOCK_TOKENS])
-        root, goal = b"root" + tenant.encode(), PrefillOnly(held_block_count)
+        root, goal = (
+            b"root" + tenant.encode(),
+            PrefillOnly(held_block_count, len(prompt) - len(whole) + 1),
+        )
         self.scheduler.add(Request(request_id, root, whole, goal, tenant=tenant))
 
     def plan(self):
@@ -168,15 +187,19 @@ class Rig:
 
     def finish_fetch(self, tier=Tier.MEMORY):
         fetch = self.fetches.popleft()
+        if isinstance(fetch, Probe):
+            self.scheduler.apply_probe(fetch, frozenset(fetch.block_hashes & self.store.keys()))
+            self.collect()
+            return
         blocks = map(self.store.get, fetch.block_hashes)
-        count = self.runner.blocks.write_blocks(fetch.pages, fill_from(blocks))
+        count = self.runner.blocks[fetch.group].write_blocks(fetch.pages, fill_from(blocks))
         self.scheduler.apply_fetch(fetch, Fetched((tier,) * count))
         self.collect()
 
     def finish_save(self, works=True):
         save = self.saves.popleft()
         if works:
-            blocks = map(bytearray, self.runner.blocks.read_blocks(save.pages))
+            blocks = map(bytearray, self.runner.blocks[save.group].read_blocks(save.pages))
             self.store.update(zip(save.block_hashes, blocks, strict=True))
         self.scheduler.apply_save(save, len(save.block_hashes) * works)
         self.collect()
@@ -203,6 +226,8 @@ class Rig:
         scheduler = self.scheduler
         if scheduler.pool.pinned_by_tenant or any(scheduler._queues.tenants.values()):
             return False
+        if self.snapshot_pool and self.snapshot_pool.pinned:
+            return False
         if len(scheduler._queues._free_slots) < self._capacity.max_sequences:
             return False
         return scheduler.request_count == scheduler.pool.pinned == len(scheduler._connector) == 0
@@ -212,7 +237,7 @@ class Rig:
             if isinstance(copy, Touch):
                 self.touches.append(copy)
             else:
-                (self.fetches if isinstance(copy, Fetch) else self.saves).append(copy)
+                (self.saves if isinstance(copy, Save) else self.fetches).append(copy)
         for event in single_events(self.scheduler.take_events()):
             if isinstance(event, Tokens):
                 assert event.position == self.positions[event.request_id]

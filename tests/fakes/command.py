@@ -1,6 +1,7 @@
 """The `staffel` command with the fake runner in place of the model. All else is real.
 
 FAKE_RUNNER holds the runner's arguments as JSON, and FAKE_CARD fields of the card to misreport.
+Among the first, "bounded" may give the fields of a `BoundedGroup`.
 FAKE_POLICY switches off parts of the router's placement, for benchmarks: see `apply_policy`.
 FAKE_KEEP_ALIVE shortens the seconds between a stream's keep-alives.
 """
@@ -22,16 +23,21 @@ _LOADER = "staffel_services.worker.loading.loader"
 def load_model(settings):
     # Imported here, because only workers need them.
     from staffel_engine.config.families import read_config
+    from staffel_engine.kv.snapshots import BoundedGroup
     from staffel_services.model_files import read_tokenizer_files
     from staffel_services.text.overrides import read_overrides
     from staffel_services.worker import worker
-    from staffel_services.worker.loading.sizing import choose_capacity
+    from staffel_services.worker.loading.sizing import BoundedSizes, choose_capacity
     from tests.fakes.cued_runner import CuedRunner
     from tests.fakes.runner import FakeRunner
 
     config = read_config(settings.model_folder)
-    capacity = choose_capacity(settings, config.context_tokens, 0, FakeRunner.block_bytes, 1 << 30)
-    options = json.loads(os.environ.get("FAKE_RUNNER", "{}"))
+    options, bounded = json.loads(os.environ.get("FAKE_RUNNER", "{}")), None
+    if group := options.pop("bounded", None):
+        size = FakeRunner.block_bytes + options.get("snapshot_bytes", 0)
+        bounded = BoundedSizes(BoundedGroup(*group), size, 0)
+    sizes = config.context_tokens, 0, FakeRunner.block_bytes, 1 << 30
+    capacity = choose_capacity(settings, *sizes, bounded=bounded)
     runner = CuedRunner if "model_folder" in options else FakeRunner
     return worker.LoadedModel(
         runner=runner(capacity, config.vocab_size, **options),

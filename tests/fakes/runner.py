@@ -11,6 +11,7 @@ from staffel_engine.kv.block_hash import BLOCK_TOKENS
 from staffel_kernels.interface.blocks import DirectCopier
 from staffel_kernels.interface.host_slots import HostSlots
 from staffel_kernels.interface.sampling import DECISIVE_BIAS, OUTPUT_COUNT, Sampled
+from tests.fakes.bounded_cache import FakeBoundedCache
 
 MODULUS = 2**61 - 1
 ECHO_SEED = 424242  # with this seed the runner repeats the prompt, so a test can script its output
@@ -77,17 +78,23 @@ class FakeRunner:
         token_seconds=0.0,
         copy_seconds=0.0,
         padding=0,
+        snapshot_bytes=0,
     ):
-        """`padding` makes blocks that many bytes longer."""
-        self.block_bytes += padding
-        self.blocks = DirectCopier(self.block_bytes, self._read_block, self._write_block)
+        """`padding` makes blocks that many bytes longer, and `snapshot_bytes` the bounded group's."""
+        self.blocks = [
+            DirectCopier(self.block_bytes + padding, self._read_block, self._write_block)
+        ]
+        self.bounded = None
+        if capacity.bounded:
+            self.bounded = FakeBoundedCache(capacity, snapshot_bytes)
+            self.blocks.append(self.bounded.blocks)
         self.slots = np.full((capacity.page_count, BLOCK_TOKENS), -1, np.int64)
         self._capacity = capacity
         self._vocab_size = vocab_size
         self._step_seconds = step_seconds
         self._token_seconds = token_seconds
         self._copy_seconds = copy_seconds
-        self._batch = HostSlots(vocab_size)
+        self._batch = HostSlots(vocab_size, len(self.blocks))
         self._device = ThreadPoolExecutor(1)
 
     def forward(self, step):
@@ -130,8 +137,14 @@ class FakeRunner:
 
         assert chunk.end <= self._capacity.context_tokens
         state = int(self.slots[slot(chunk.start - 1)]) if chunk.start else 0
+        if self.bounded:
+            state += self.bounded.fault(chunk, lambda position: int(self.slots[slot(position)]))
         for position, token_id in enumerate(chunk.token_ids, chunk.start):
-            state = self.slots[slot(position)] = roll(state, token_id)
+            state = roll(state, token_id)
+            if position >= chunk.write_start:
+                self.slots[slot(position)] = state
+            if self.bounded:
+                self.bounded.write(chunk, position, state)
         if not chunk.logit_count:
             return []
         states = self.slots[np.array(pages)].ravel()

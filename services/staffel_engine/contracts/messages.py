@@ -43,6 +43,7 @@ class PrefillOnly:
     """
 
     held_block_count: int = 0  # the receiver has these, so they need not be saved
+    tail_tokens: int = 1  # of the receiver's prompt, after those blocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -168,6 +169,7 @@ class Totals:
     computed_tokens: int = 0  # of prompts
     fetched_tokens: int = 0
     recomputed_tokens: int = 0  # computed after a preemption, or because prefill did not deliver
+    replayed_tokens: int = 0  # computed although their blocks were cached, for lack of a snapshot
     published_tokens: int = 0  # saved to the store
     generated_tokens: int = 0
     drafted_tokens: int = 0

@@ -1,4 +1,4 @@
-"""What the engine asks of the KV store: fetches, saves and touches.
+"""What the engine asks of the KV store: fetches, saves, probes and touches.
 
 These are immutable values, because the store carries them out on other threads while the scheduler
 goes on changing its sequences. The scheduler keeps a copy's pages until its result has come back.
@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from staffel_engine.kv.snapshots import FULL_GROUP
 from staffel_engine.kv.tiers import Tier
 
 # Long copies are split, so that one request cannot hold up the copies of others.
@@ -17,7 +18,10 @@ MAX_SAVE_BLOCKS = 64
 
 @dataclass(frozen=True, slots=True)
 class Copy:
-    """Consecutive blocks of one request, to move between its pages and the store."""
+    """Blocks of one request, to move between its pages and the store.
+
+    Those of the full KV group are consecutive.
+    """
 
     request_id: int
     trace_context: Mapping[str, str]
@@ -25,6 +29,7 @@ class Copy:
     block_hashes: tuple[bytes, ...]
     pages: tuple[int, ...]  # one for each block
     tenant: str = field(default="", kw_only=True)
+    group: int = field(default=FULL_GROUP, kw_only=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,9 +63,19 @@ class Touch:
     block_hashes: tuple[bytes, ...]
     session: bytes
     tenant: str | None = None  # unknown when a session is ended
+    are_snapshots: bool = False  # see `EvictionOrder.touch_snapshots`
 
 
-StoreCall = Fetch | Save | Touch
+@dataclass(frozen=True, slots=True)
+class Probe:
+    """Asks which of these blocks any store has, in search of a snapshot."""
+
+    request_id: int
+    block_hashes: tuple[bytes, ...]
+    tenant: str
+
+
+StoreCall = Fetch | Save | Touch | Probe
 
 
 class Store(Protocol):
@@ -72,3 +87,5 @@ class Store(Protocol):
         """Save the blocks, and return how many leading ones the store has now."""
 
     def touch(self, touch: Touch) -> None: ...
+
+    def probe(self, probe: Probe) -> frozenset[bytes]: ...

@@ -7,6 +7,7 @@ from hashlib import sha256
 from staffel_kernels import PAGE_TOKENS
 
 BLOCK_TOKENS = PAGE_TOKENS
+KEY_BYTES = 8  # see `index_key`
 
 
 def root_hash(fingerprint: bytes, numerics_id: str, cache_scope: bytes) -> bytes:
@@ -40,9 +41,9 @@ def blocks_for(token_count: int) -> int:
 
 def index_key(block_hash: bytes) -> int:
     """Shorten a block hash to cache-index's 64-bit key. A collision can only mislead placement."""
-    return int.from_bytes(block_hash[:8], "little")
+    return int.from_bytes(block_hash[:KEY_BYTES], "little")
 
 
 def joined_keys(block_hashes: Iterable[bytes]) -> bytes:
     """Concatenate the blocks' index keys, as cache-index's lookups take them."""
-    return b"".join([block_hash[:8] for block_hash in block_hashes])
+    return b"".join([block_hash[:KEY_BYTES] for block_hash in block_hashes])

@@ -96,6 +96,16 @@ class EvictionOrder:
             self._branch_blocks += len(block_hashes)
             self._forget_oldest_sessions()
 
+    def touch_snapshots(self, block_hashes: Sequence[bytes], session: bytes) -> None:
+        """Like `touch`, for the blocks of a session's latest snapshots, which are no chain.
+
+        Its earlier ones are evicted first, although the turn that replaces them has just used one.
+        """
+        if old := self._branches.get(session):
+            self._branches[session] = _Branch(old.block_hashes, self._now)
+            self._move_branch(session, ())
+        self.touch(block_hashes, session)
+
     def pop(self) -> bytes:
         """Remove and return the next block to evict. There must be one."""
         return (self._live if self._is_live_next() else self._unprotected).popitem(last=False)[0]
@@ -125,8 +135,6 @@ class EvictionOrder:
         fork = bisect_left(
             both, True, key=lambda block: old.block_hashes[block] != block_hashes[block]
         )
-        if old.block_hashes[:fork] != tuple(block_hashes[:fork]):  # snapshots are no chain
-            fork = 0
         counts = self._branch_counts
         for block_hash in old.block_hashes[fork:]:
             if count := counts.pop(block_hash) - 1:

@@ -99,6 +99,9 @@ class BlockPool:
         """
         self._idle.touch(block_hashes, session, held_count, self._drop(released))
 
+    def touch_snapshots(self, block_hashes: Sequence[bytes], session: bytes) -> None:
+        self._idle.touch_snapshots(block_hashes, session)
+
     def take_changes(self) -> dict[bytes, bool]:
         """Return each block that came or went since the last call, and whether it is here now."""
         changes, self._changes = self._changes, {}

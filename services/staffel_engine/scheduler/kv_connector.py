@@ -3,6 +3,8 @@
 With disaggregated prefill, a hand-off is a cache hit that arrives late. A sequence first takes what
 the pool and the store have. If too much is still missing it asks for prefill, and fetches blocks as
 they are announced. It computes them itself only if prefill fails or an announced block is missing.
+
+This is all about the full KV group. `snapshot_connector` does the rest for a bounded one.
 """
 
 from collections import Counter
@@ -22,6 +24,7 @@ from staffel_engine.contracts.messages import (
     SaveFailed,
     Totals,
 )
+from staffel_engine.contracts.step import Capacity
 from staffel_engine.contracts.store import (
     MAX_FETCH_BLOCKS,
     MAX_SAVE_BLOCKS,
@@ -32,9 +35,11 @@ from staffel_engine.contracts.store import (
     Touch,
 )
 from staffel_engine.kv.block_hash import BLOCK_TOKENS
+from staffel_engine.kv.snapshots import BOUNDED_GROUP
 from staffel_engine.kv.tiers import Tier
 from staffel_engine.scheduler.cost_model import StepCostModel
 from staffel_engine.scheduler.sequence import Sequence
+from staffel_engine.scheduler.snapshot_connector import SnapshotConnector
 
 # Nobody waits for generated blocks, so they are saved in batches, which takes fewer calls.
 _DECODE_SAVE_BLOCKS = 16
@@ -74,7 +79,11 @@ class KvConnector:
     """
 
     def __init__(
-        self, events: list[Event | NextTokens], totals: Totals, cost_model: StepCostModel
+        self,
+        events: list[Event | NextTokens],
+        totals: Totals,
+        capacity: Capacity,
+        cost_model: StepCostModel,
     ) -> None:
         self._events = events
         self._totals = totals
@@ -83,6 +92,9 @@ class KvConnector:
         self._calls: list[StoreCall] = []
         self._saving_blocks: Counter[str] = Counter()  # by tenant
         self._being_fetched: set[bytes] = set()  # the first block of each fetch in flight
+        self.snapshots = None
+        if capacity.bounded:
+            self.snapshots = SnapshotConnector(capacity, cost_model, self._calls.append)
 
     def __len__(self) -> int:
         return len(self._states)
@@ -91,12 +103,16 @@ class KvConnector:
         goal = sequence.request.goal
         held_blocks = goal.held_block_count if isinstance(goal, PrefillOnly) else 0
         self._states[sequence] = _TransferState(saved_blocks=held_blocks)
+        self.recheck_store(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         del self._states[sequence]
+        if self.snapshots:
+            self.snapshots.remove(sequence)
 
     def take_calls(self) -> list[StoreCall]:
-        calls, self._calls = self._calls, []
+        calls = self._calls[:]
+        self._calls.clear()
         return calls
 
     def touch(self, block_hashes: list[bytes], session: bytes, tenant: str | None) -> None:
@@ -111,8 +127,10 @@ class KvConnector:
         return self._states[sequence].stored_tokens
 
     def recheck_store(self, sequence: Sequence) -> None:
-        """Let a preempted sequence fetch again when it resumes."""
+        """Let a sequence fetch again, as when it returns from a preemption."""
         self._states[sequence].store_checked = False
+        if self.snapshots:
+            self.snapshots.start_over(sequence)
 
     def reuse_limit(self, sequence: Sequence) -> int:
         """How many leading blocks the sequence may now take from the pool or the store."""
@@ -125,7 +143,9 @@ class KvConnector:
     def reuse_cached(self, sequence: Sequence) -> None:
         """Take the next blocks from the prefix cache. No step or fetch may be in flight."""
         if count := sequence.share_cached(self.reuse_limit(sequence)):
-            self._adopt(sequence, sequence.full_blocks + count, Tier.POOL)
+            self._adopt(sequence, sequence.held_blocks + count, Tier.POOL)
+        if self.snapshots:
+            self.snapshots.reuse_cached(sequence, self.reuse_limit(sequence))
 
     def find_blocks(self, sequence: Sequence) -> bool:
         """Look for the sequence's next blocks in the pool, in the store and on a prefill worker.
@@ -135,19 +155,45 @@ class KvConnector:
         state = self._states[sequence]
         if sequence.planned > sequence.computed:
             return not state.is_fetching
+        if self.snapshots and self.snapshots.is_busy(sequence):
+            return False
         self.reuse_cached(sequence)
+        is_ready = sequence.full_blocks >= sequence.reusable_blocks or self._gather(sequence, state)
         if isinstance(sequence.request.goal, PrefillOnly):
             self.save_new(sequence)
         if sequence.full_blocks >= sequence.reusable_blocks:
             if state.handoff is not _Handoff.FAILED:
                 state.handoff = _Handoff.NONE
             return True
-        if state.handoff is _Handoff.WAITING or not state.store_checked:
-            self._fetch(sequence, state)
+        if not is_ready:
             return False
         return state.handoff is not _Handoff.UNDECIDED or not self._ask_for_prefill(sequence, state)
 
+    def _gather(self, sequence: Sequence, state: _TransferState) -> bool:
+        """Fetch the next blocks, or then a snapshot. True once there is nothing more to get."""
+        is_handed_off, end = state.handoff is _Handoff.WAITING, sequence.reusable_blocks
+        if sequence.held_blocks < end and (is_handed_off or not state.store_checked):
+            self._fetch(sequence, state)
+            return False
+        if self.snapshots and is_handed_off:
+            is_announced = state.announced_blocks >= end
+            return is_announced and self.snapshots.fetch(sequence, end, node=state.announcing_node)
+        return not self.snapshots or self.snapshots.find_stored(sequence)
+
     def apply_fetch(self, sequence: Sequence, fetch: Fetch, fetched: Fetched) -> None:
+        state = self._states[sequence]
+        if self.snapshots and fetch.group == BOUNDED_GROUP:
+            self.snapshots.apply_fetch(sequence, fetch, fetched)
+        else:
+            self._take_blocks(sequence, fetch, fetched)
+        is_short = len(fetched.tiers) < len(fetch.block_hashes)
+        if is_short and state.handoff is _Handoff.WAITING and not sequence.ended:
+            state.handoff = _Handoff.FAILED
+            self._events.append(PrefillAbandoned(sequence.request.id))
+            if self.snapshots:
+                self.snapshots.start_over(sequence)
+
+    def _take_blocks(self, sequence: Sequence, fetch: Fetch, fetched: Fetched) -> None:
         state, block_count = self._states[sequence], len(fetched.tiers)
         self._being_fetched.remove(fetch.block_hashes[0])
         state.is_fetching = False
@@ -155,18 +201,15 @@ class KvConnector:
         sequence.planned = sequence.computed
         self._totals.fetched_tokens += block_count * BLOCK_TOKENS
         for tier, run in groupby(fetched.tiers):
-            self._adopt(sequence, sequence.full_blocks + len(list(run)), tier)
+            self._adopt(sequence, sequence.held_blocks + len(list(run)), tier)
         if fetched.skipped_blocks:
             stored_blocks = fetch.first_block + block_count + fetched.skipped_blocks
             state.stored_tokens = stored_blocks * BLOCK_TOKENS
         if block_count < len(fetch.block_hashes):
             state.store_checked = True
-            if state.handoff is _Handoff.WAITING and not sequence.ended:
-                state.handoff = _Handoff.FAILED
-                self._events.append(PrefillAbandoned(sequence.request.id))
 
     def _fetch(self, sequence: Sequence, state: _TransferState) -> None:
-        first, hashes = sequence.full_blocks, sequence.block_hashes
+        first, hashes = sequence.held_blocks, sequence.block_hashes
         end = min(self.reuse_limit(sequence), first + MAX_FETCH_BLOCKS)
         if end <= first or hashes[first] in self._being_fetched:
             return  # what another sequence fetches will be a hit in the pool
@@ -197,7 +240,7 @@ class KvConnector:
         # peer is saved again, which brings it into this node's memory.
         state = self._states[sequence]
         is_saved = tier <= Tier.MEMORY and isinstance(sequence.request.goal, Generate)
-        if is_saved and state.saved_blocks >= sequence.full_blocks:
+        if is_saved and state.saved_blocks >= sequence.held_blocks:
             state.saved_blocks = max(state.saved_blocks, block_count)
             if tier is Tier.POOL:
                 state.pooled_blocks = block_count
@@ -222,12 +265,14 @@ class KvConnector:
         state = self._states[sequence]
         if state.handoff is _Handoff.WAITING:
             state.handoff = _Handoff.FAILED
-            state.store_checked = False  # what was saved before the failure is still good
+            self.recheck_store(sequence)  # what was saved before the failure is still good
 
     def _ask_for_prefill(self, sequence: Sequence, state: _TransferState) -> bool:
         """Ask for a hand-off if too much of the prompt is missing, and return whether it did."""
         goal = sequence.request.goal
         limit = goal.local_token_limit if isinstance(goal, Generate) else None
+        if self.snapshots and sequence.is_scoring:
+            limit = None  # prefill would leave no snapshot where the scores begin
         if limit is None or sequence.uncomputed_tokens <= limit:
             state.handoff = _Handoff.NONE
             return False
@@ -240,6 +285,8 @@ class KvConnector:
 
     def save_new(self, sequence: Sequence) -> None:
         """Save new blocks: a prompt's at once, and generated ones in batches or at the end."""
+        if self.snapshots:  # first, so that whoever hears of the blocks finds the snapshot too
+            self.snapshots.save_new(sequence)
         state = self._states[sequence]
         first, end = state.saved_blocks, sequence.full_blocks
         if end <= first:
@@ -257,9 +304,14 @@ class KvConnector:
         end = min(self._states[sequence].pooled_blocks, sequence.full_blocks)
         if end and self._may_save(sequence):
             self._save(sequence, 0, end, only_if_lost=True)
+        if self.snapshots:
+            self.snapshots.save_lost(sequence)
 
     def apply_save(self, sequence: Sequence, save: Save, block_count: int) -> None:
         """Count a save, and announce it if the request is prefill-only. Saves come in order."""
+        if self.snapshots and save.group == BOUNDED_GROUP:
+            self.snapshots.apply_save(sequence, save)
+            return
         sequence.copies_in_flight -= 1
         if save.only_if_lost:
             return

@@ -14,6 +14,7 @@ from staffel_engine.scheduler.kv_connector import KvConnector
 from staffel_engine.scheduler.queues import RequestQueues
 from staffel_engine.scheduler.sequence import Sequence
 from staffel_engine.scheduler.step import Step, chunk_end
+from staffel_kernels.interface.shapes import ROLLBACK_TOKENS
 
 Drafter = Callable[[list[Sequence], int, int], Mapping[Sequence, list[int]]]
 """Proposes drafts for some of the decodes, given the most tokens in one and the decode count.
@@ -47,6 +48,7 @@ class Planner:
 
     def plan(self) -> Step:
         step = Step(self._capacity)
+        self._trim_if_short()
         self._left_out = self._ration()
         has_room = self._plan_decodes(step, self._decodes(is_background=False))
         if self._queues.waiting and (has_room or not step):
@@ -58,6 +60,16 @@ class Planner:
             self._plan_background(step)
         step.close()
         return step
+
+    def _trim_if_short(self) -> None:
+        """Take back bounded pages that idle sequences hold in advance, if a step could lack any."""
+        if not (snapshots := self._connector.snapshots):
+            return
+        if snapshots.pool.available < snapshots.group.min_pages(0, self._capacity.step_tokens):
+            for sequence in self._running.values():
+                if sequence.bounded is not None and not sequence.steps_in_flight:
+                    sequence.bounded.trim(sequence.computed)
+                    sequence.plain_decodes_end = 0
 
     def _ration(self) -> set[Sequence]:
         """Return the decodes that must leave their rows to other tenants."""
@@ -133,7 +145,7 @@ class Planner:
         del ready[min(-(-len(decodes) // self._stage_count), step.spare_chunks) :]
         drafts = self._draft(ready, len(decodes)) if may_draft else {}
         for sequence in [s for s in ready if s.planned >= s.plain_decodes_end]:
-            if sequence.grow(sequence.planned + 1):
+            if sequence.grow(sequence.planned + 1) and sequence.reach(sequence.planned + 1):
                 step.update_slot(sequence)
         others = dict.fromkeys([*(s for s in ready if s.planned >= s.plain_decodes_end), *drafts])
         step.add_decodes([s for s in ready if s not in others] if others else ready)
@@ -143,13 +155,16 @@ class Planner:
 
     def _plan_decode(self, step: Step, sequence: Sequence, draft: list[int]) -> bool:
         """Add a decode that has a draft, or needs another's page. False if there is no page."""
-        if not self._queues.make_room(sequence):
+        if not (self._queues.make_room(sequence) and sequence.reach(sequence.planned + 1)):
             return False
         draft = draft[: sequence.max_length - sequence.planned - 2]
+        if self._capacity.bounded and self._capacity.bounded.is_recurrent:
+            draft = draft[: ROLLBACK_TOKENS - 1]
         if matcher := sequence.matcher:
             draft = list(takewhile(lambda token: token not in matcher.eos_token_ids, draft))
         has_mask = sequence.late_mask is not None  # for one token only
-        if draft and not has_mask and sequence.grow(sequence.planned + 1 + len(draft)):
+        end = sequence.planned + 1 + len(draft)
+        if draft and not has_mask and sequence.grow(end) and sequence.reach(end) == end:
             step.add_drafted(sequence, draft)
         else:
             step.update_slot(sequence)
@@ -185,8 +200,7 @@ class Planner:
                 continue
             if sequence.planned == len(sequence.tokens) or sequence.awaits_mask:
                 continue
-            block = sequence.planned // BLOCK_TOKENS
-            if block < sequence.reusable_blocks and sequence.block_hashes[block] in in_progress:
+            if not in_progress.isdisjoint(_blocks_wanted(sequence)):
                 continue  # it will be a cache hit once that step ends
             cost = self._cost_model.token_cost(sequence.planned)
             is_paced = has_decodes or not finishing <= {sequence.tenant}
@@ -197,10 +211,11 @@ class Planner:
             # Prefill advances by at least a block a step, however slow the decodes are.
             least = BLOCK_TOKENS if is_first and must_advance else 0
             limit = int(min(step.room_for(sequence), max(min(paced, work / cost), least)))
-            if limit >= min(
+            worthwhile = min(
                 1 if is_first else BLOCK_TOKENS, len(sequence.tokens) - sequence.planned
-            ):
-                step.add_prefill(sequence, chunk_end(sequence, limit))
+            )
+            if limit >= worthwhile and (end := sequence.reach(chunk_end(sequence, limit))):
+                step.add_prefill(sequence, end)
                 work -= (spent := len(step.chunks[-1].token_ids) * cost)
                 turns.charge(sequence.tenant, spent)
                 in_progress.update(self._blocks_in_progress(sequence))
@@ -212,4 +227,19 @@ class Planner:
         """The hashes of the blocks that planned steps will complete for the sequence."""
         if self._connector.is_fetching(sequence):
             return []
-        return sequence.block_hashes[sequence.full_blocks : sequence.planned // BLOCK_TOKENS]
+        blocks = sequence.block_hashes[sequence.held_blocks : sequence.planned // BLOCK_TOKENS]
+        return blocks + _snapshot_ahead(sequence) if sequence.steps_in_flight else blocks
+
+
+def _blocks_wanted(sequence: Sequence) -> list[bytes]:
+    """The hashes of the blocks that a sequence would rather wait for than compute."""
+    block = max(sequence.planned // BLOCK_TOKENS, sequence.held_blocks)
+    blocks = [sequence.block_hashes[block]] if block < sequence.reusable_blocks else []
+    return blocks if sequence.steps_in_flight else blocks + _snapshot_ahead(sequence)
+
+
+def _snapshot_ahead(sequence: Sequence) -> list[bytes]:
+    """Name the next snapshot of a sequence that is computing blocks again to reach it."""
+    if (bounded := sequence.bounded) is None or sequence.held_blocks == sequence.full_blocks:
+        return []
+    return [bounded.hash_of(min(bounded.next_point, sequence.held_blocks) - 1)]

@@ -3,9 +3,10 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 
-from staffel_engine.contracts.messages import Totals
+from staffel_engine.contracts.messages import PrefillOnly, Totals
 from staffel_engine.contracts.step import Capacity
 from staffel_engine.scheduler.block_pool import BlockPool
+from staffel_engine.scheduler.branches import mark_branches
 from staffel_engine.scheduler.fair_share import by_priority
 from staffel_engine.scheduler.kv_connector import KvConnector
 from staffel_engine.scheduler.preemption import Preemption, dominant_share, next_victim
@@ -144,10 +145,16 @@ class RequestQueues:
         available = self.pool.available
         self.running[sequence.id] = self.waiting.pop(sequence.id)
         sequence.slot = self._free_slots.pop()
+        if sequence.bounded is not None:
+            sequence.bounded.open(
+                len(sequence.tokens) + isinstance(sequence.request.goal, PrefillOnly)
+            )
         self._connector.reuse_cached(sequence)
+        if sequence.bounded is not None:
+            mark_branches(sequence, self.running.values())
         # Touch before allocating, so that the session's old branch is evicted first.
         if session := sequence.request.session:
-            self.pool.touch(sequence.block_hashes, session, sequence.full_blocks)
+            self.pool.touch(sequence.block_hashes, session, sequence.held_blocks)
             self._connector.touch(sequence.block_hashes, session, sequence.tenant)
         sequence.grow(len(sequence.tokens))
         return available - self.pool.available
@@ -169,6 +176,8 @@ class RequestQueues:
         request_id = sequence.id
         if sequence.ended and request_id in self.running:
             self._stop(sequence)
+            if sequence.bounded is not None:
+                sequence.bounded.keep_last()
             self._connector.save_lost(sequence)
             self._connector.save_new(sequence)
         if sequence.steps_in_flight:
@@ -176,6 +185,8 @@ class RequestQueues:
         if sequence in self._slot_holders:
             del self._slot_holders[sequence]
             self._free_slots.append(sequence.slot)
+            if self._connector.snapshots:
+                self._connector.snapshots.close(sequence)
         if request_id in self._releasing and not sequence.copies_in_flight:
             del self._releasing[request_id]
             sequence.release()
@@ -193,6 +204,8 @@ class RequestQueues:
     def end_session(self, session: bytes, tenant: str | None) -> None:
         self.pool.touch([], session)
         self._connector.touch([], session, tenant)
+        if self._connector.snapshots:
+            self._connector.snapshots.touch([], session, tenant)
 
     def find(self, request_id: int) -> Sequence | None:
         places = (self.running, self.waiting, self._releasing)

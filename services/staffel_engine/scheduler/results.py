@@ -89,6 +89,9 @@ class Results:
         """Add a prefill chunk to the totals of computed and recomputed tokens."""
         prompt_end = min(end, sequence.prompt_length)
         self._totals.computed_tokens += max(0, prompt_end - start)
+        self._totals.replayed_tokens += max(
+            0, min(prompt_end, sequence.held_blocks * BLOCK_TOKENS) - start
+        )
         done_before = sequence.max_computed
         if self._connector.has_failed_handoff(sequence):
             expected_blocks = (sequence.prompt_length - 1) // BLOCK_TOKENS

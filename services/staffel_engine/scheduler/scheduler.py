@@ -19,13 +19,15 @@ from staffel_engine.contracts.messages import (
     Event,
     FinishReason,
     NextTokens,
+    PrefillOnly,
     Request,
     TenantLoad,
     Tokens,
     Totals,
 )
 from staffel_engine.contracts.step import Capacity
-from staffel_engine.contracts.store import Fetch, Fetched, Save, StoreCall
+from staffel_engine.contracts.store import Fetch, Fetched, Probe, Save, StoreCall
+from staffel_engine.scheduler.bounded_pages import BoundedPages
 from staffel_engine.scheduler.cost_model import StepCostModel
 from staffel_engine.scheduler.kv_connector import KvConnector
 from staffel_engine.scheduler.planner import Drafter, Planner
@@ -55,7 +57,7 @@ class Scheduler:
         self._step_count = 0  # in flight
         self._masks = StepMasks(Step(capacity))  # of the step that was planned last
         self._events: list[Event | NextTokens] = []
-        self._connector = connector = KvConnector(self._events, self.totals, cost_model)
+        self._connector = connector = KvConnector(self._events, self.totals, capacity, cost_model)
         self._queues = queues = RequestQueues(capacity, connector, self.totals)
         self._planner = Planner(
             queues, connector, capacity, cost_model, drafter, stage_count, overlap_scheduling
@@ -103,15 +105,26 @@ class Scheduler:
         return events
 
     def take_store_calls(self) -> list[StoreCall]:
-        """Return new work for the store. Results must come to `apply_fetch` or `apply_save`."""
+        """Return new work for the store. Its results must come to the `apply_` methods."""
         return self._connector.take_calls()
+
+    def take_block_changes(self) -> dict[bytes, bool]:
+        """`BlockPool.take_changes` of every KV group."""
+        snapshots = self._connector.snapshots
+        return self.pool.take_changes() | (snapshots.pool.take_changes() if snapshots else {})
 
     def add(self, request: Request, block_hashes: Items[bytes] = ()) -> None:
         """Queue a request. It must fit in the capacity's context, and that in the pool.
 
         Any of its prompt's block hashes that are not given are computed here.
         """
-        self._queues.add(Sequence(request, self.pool, self.totals.computed_tokens, [*block_hashes]))
+        hashes, bounded = [*block_hashes], None
+        if snapshots := self._connector.snapshots:
+            tail = request.goal.tail_tokens if isinstance(request.goal, PrefillOnly) else 0
+            bounded = BoundedPages(
+                snapshots.group, snapshots.pool, hashes, len(request.prompt) + tail
+            )
+        self._queues.add(Sequence(request, self.pool, self.totals.computed_tokens, hashes, bounded))
         self.totals.requests += 1
 
     def cancel(self, request_id: int) -> None:
@@ -165,6 +178,12 @@ class Scheduler:
         sequence = self._queues[fetch.request_id]
         self._connector.apply_fetch(sequence, fetch, fetched)
         self._events += sequence.progress()
+        self._queues.release_if_done(sequence)
+
+    def apply_probe(self, probe: Probe, stored: frozenset[bytes]) -> None:
+        sequence = self._queues[probe.request_id]
+        assert self._connector.snapshots
+        self._connector.snapshots.apply_probe(sequence, stored)
         self._queues.release_if_done(sequence)
 
     def apply_save(self, save: Save, block_count: int) -> None:

@@ -13,6 +13,7 @@ from staffel_engine.contracts.messages import FinishReason, Generate, Progress, 
 from staffel_engine.kv.block_hash import BLOCK_TOKENS, blocks_for, hash_blocks
 from staffel_engine.kv.tiers import Tier
 from staffel_engine.scheduler.block_pool import BlockPool
+from staffel_engine.scheduler.bounded_pages import BoundedPages
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -27,6 +28,9 @@ class Sequence:
     _pool: BlockPool
     arrival: int  # on the scheduler's clock, which counts computed prompt tokens
     block_hashes: list[bytes]  # those that are not given are computed
+    bounded: BoundedPages | None = (
+        None  # if the model has that KV group; `pages` are the full one's
+    )
 
     id: int = field(init=False)
     tenant: str = field(init=False)
@@ -50,6 +54,9 @@ class Sequence:
 
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     has_copies: bool = False  # of blocks that the prefix cache has on other pages
+    # Leading blocks that are whole in the pages. Until it finds a snapshot, a sequence with a
+    # bounded group can hold more than it has computed.
+    held_blocks: int = 0
     computed: int = 0  # tokens whose KV is in the pages
     planned: int = 0  # the same after the steps and fetch in flight, if no draft is rejected
     max_computed: int = 0  # the most that `computed` has been before a preemption, or in prefill
@@ -156,12 +163,16 @@ class Sequence:
             self.pages.append(self._pool.allocate(self.tenant))
         return True
 
+    def reach(self, end: int) -> int:
+        """`BoundedPages.cover` a chunk that the full group's pages have room for."""
+        return end if self.bounded is None else self.bounded.cover(end)
+
     def share_cached(self, limit: int) -> int:
         """Swap the pages reserved for the next blocks, up to `limit`, for the prefix cache's.
 
         Returns how many it had.
         """
-        first = self.full_blocks
+        first = self.held_blocks
         if first >= limit or self.block_hashes[first] not in self._pool:
             return 0
         pages = self._pool.share(self.block_hashes[first:limit], self.tenant)
@@ -169,7 +180,18 @@ class Sequence:
         return len(pages)
 
     def adopt_blocks(self, block_count: int, tier: Tier) -> None:
-        """Record that the pages hold this many blocks, the new ones from `tier`, and count hits."""
+        """Record that the pages hold this many blocks, the new ones from `tier`."""
+        if self.bounded is not None:
+            for block in range(self.held_blocks, block_count):
+                self.origins.setdefault(block, tier)
+        if tier is Tier.POOL:
+            self.held_blocks = block_count  # they are in the prefix cache already
+        self._register(block_count, may_swap=True)
+        if self.bounded is None:
+            self.skip_to(block_count, tier)
+
+    def skip_to(self, block_count: int, tier: Tier = Tier.POOL) -> None:
+        """Continue after this many held blocks, and count the cache hits among them."""
         first, counted = divmod(self.max_computed, BLOCK_TOKENS)
         if blocks := range(first, min(block_count, self.prompt_length // BLOCK_TOKENS)):
             origins = list(map(self.origins.setdefault, blocks, repeat(tier)))
@@ -177,21 +199,16 @@ class Sequence:
             hits[origins[0]] -= counted
             del hits[Tier.NONE]
             self.cached_tokens += hits
-        self.planned = block_count * BLOCK_TOKENS
-        if tier is Tier.POOL:
-            self.computed = self.planned  # they are in the prefix cache already
+        self.planned, self.plain_decodes_end = block_count * BLOCK_TOKENS, 0
         self.advance(self.planned)
 
     def advance(self, computed: int) -> None:
         """Record that this many tokens have KV, and add newly full blocks to the prefix cache."""
         self._hash_through(computed)
-        for block in range(self.full_blocks, computed // BLOCK_TOKENS):
-            if (block_hash := self.block_hashes[block]) not in self._pool:
-                self._pool.register(self.pages[block], block_hash)
-            elif self.planned == computed:  # else a step in flight still reads this copy
-                self._replace_pages(block, self._pool.share([block_hash], self.tenant))
-            else:
-                self.has_copies = True
+        # While a step is in flight, it still reads this sequence's own copies.
+        self._register(computed // BLOCK_TOKENS, may_swap=self.planned == computed)
+        if self.bounded is not None:
+            self.bounded.advance(computed // BLOCK_TOKENS)
         self.computed = computed
         self.max_computed = max(self.max_computed, computed)
         self.is_decoding = self.prompt_length <= computed == len(self.tokens) - 1
@@ -200,7 +217,7 @@ class Sequence:
         """Give up the pages. Those of an ended sequence become its session's live branch."""
         is_touched = self.ended and self.block_hashes
         if is_touched and not self.has_copies:  # the same as below, in one pass
-            self._pool.touch(self.block_hashes, self.request.session, self.full_blocks, self.pages)
+            self._pool.touch(self.block_hashes, self.request.session, self.held_blocks, self.pages)
         else:
             self._pool.release(self.pages)
             if is_touched:
@@ -208,7 +225,18 @@ class Sequence:
         self.pages = array("i")
         self.max_computed = max(self.max_computed, self.computed)
         self.computed = self.planned = self.sent_pages = self.plain_decodes_end = 0
+        self.held_blocks = 0
         self.is_decoding = self.has_joined = self.has_copies = False
+
+    def _register(self, block_count: int, may_swap: bool) -> None:
+        for block in range(self.held_blocks, block_count):
+            if (block_hash := self.block_hashes[block]) not in self._pool:
+                self._pool.register(self.pages[block], block_hash)
+            elif may_swap:
+                self._replace_pages(block, self._pool.share([block_hash], self.tenant))
+            else:
+                self.has_copies = True
+        self.held_blocks = max(self.held_blocks, block_count)
 
     def _replace_pages(self, first: int, pages: list[int]) -> None:
         self._pool.release(self.pages[first : first + len(pages)])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from staffel_engine.contracts.messages import Generate
 from staffel_engine.contracts.step import Capacity
 from staffel_engine.kv.block_hash import BLOCK_TOKENS
+from staffel_engine.kv.snapshots import BOUNDED_GROUP
 from staffel_engine.scheduler.cost_model import StepSize
 from staffel_engine.scheduler.sequence import Sequence
 from staffel_kernels.interface.sampling import Sampling
@@ -99,11 +100,15 @@ class Step:
             self.input.set_pages(sequence.slot, first, sequence.pages[first:])
             sequence.sent_pages = len(sequence.pages)
         sequence.plain_decodes_end = len(sequence.pages) * BLOCK_TOKENS
+        if (bounded := sequence.bounded) is not None:
+            self.input.set_pages(sequence.slot, *bounded.take_entries(), BOUNDED_GROUP)
+            sequence.plain_decodes_end = min(sequence.plain_decodes_end, bounded.decodes_end)
 
     def close(self) -> None:
         for c in self.chunks:
+            write_start = c.sequence.held_blocks * BLOCK_TOKENS
             self.input.add_chunk(
-                c.sequence.slot, c.start, c.token_ids, c.sample_count, c.scored_ids
+                c.sequence.slot, c.start, c.token_ids, c.sample_count, c.scored_ids, write_start
             )
 
     def _add(self, chunk: Chunk) -> None:

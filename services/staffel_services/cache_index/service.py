@@ -72,7 +72,7 @@ class CacheIndex(rpc.CacheIndexServiceServicer):
     async def Lookup(self, request: pb.LookupRequest, context: ServerContext) -> pb.LookupResponse:
         with remote_span("look up prefix", call_headers(context)) as span:
             span.set_attribute("staffel.blocks.asked", len(keys := _split(request.keys)))
-            return self._table.look_up(keys)
+            return self._table.look_up(keys, request.with_gaps)
 
     # Writing to the context, unlike yielding, lets a cancelled call clean up at once.
     async def Claim(self, request: pb.ClaimRequest, context: ServerContext) -> None:  # type: ignore[override]

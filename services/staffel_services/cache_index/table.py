@@ -70,11 +70,12 @@ class BlockTable:
         """Whether a store has the block, so that any worker can load it."""
         return bool(self._masks.get(key, 0) & self._store_mask)
 
-    def look_up(self, keys: Sequence[int]) -> pb.LookupResponse:
+    def look_up(self, keys: Sequence[int], with_gaps: bool = False) -> pb.LookupResponse:
         response = pb.LookupResponse()
         listed: dict[int, int] = {}
-        for found, run in groupby(takewhile(bool, map(self._masks.get, keys))):
-            if not (mask := (found or 0) & self._open_mask):
+        masks = map(self._masks.get, keys)
+        for found, run in groupby(masks if with_gaps else takewhile(bool, masks)):
+            if not (mask := (found or 0) & self._open_mask) and not with_gaps:
                 break
             numbers = [number for number in range(mask.bit_length()) if mask >> number & 1]
             locations = [listed.setdefault(number, len(listed)) for number in numbers]

@@ -66,6 +66,17 @@ class Neighbours:
                 return source
         return None
 
+    async def probe(self, block_hashes: Sequence[bytes]) -> list[bool]:
+        """Ask cache-index which of these blocks a store on another node has."""
+        held = await self._look_up(block_hashes, with_gaps=True)
+        is_usable = [
+            p.tier != index_pb.TIER_POOL and self._is_usable(p.node) for p in held.locations
+        ]
+        found: list[bool] = []
+        for run in held.runs:
+            found += [any(is_usable[i] for i in run.locations)] * run.block_count
+        return found + [False] * (len(block_hashes) - len(found))
+
     async def discard(self, node: str, block_hashes: Sequence[bytes]) -> None:
         if neighbour := self._by_node.get(node):
             with suppress(grpc.RpcError):
@@ -95,14 +106,7 @@ class Neighbours:
 
     async def _holders(self, block_hashes: Sequence[bytes]) -> list[str]:
         """Ask cache-index which nodes hold the blocks, best first. One on disk counts for half."""
-        if not self._by_node or not (indexes := self._peers.of(Role.CACHE_INDEX)):
-            return []
-        lookup = CacheIndexServiceStub(secrets.choice(indexes).channel).Lookup
-        request = index_pb.LookupRequest(keys=joined_keys(block_hashes))
-        try:
-            held = await lookup(request, timeout=_INDEX_SECONDS, metadata=trace_metadata())
-        except grpc.RpcError:
-            return []
+        held = await self._look_up(block_hashes)
         scores = Counter[str]()
         unbroken = set(filter(self._is_usable, self._by_node))
         for run in held.runs:
@@ -115,3 +119,13 @@ class Neighbours:
             }
             scores.update({node: run.block_count * (1 + (node in in_memory)) for node in unbroken})
         return sorted(scores, key=lambda node: (-scores[node], secrets.randbits(16)))
+
+    async def _look_up(
+        self, block_hashes: Sequence[bytes], with_gaps: bool = False
+    ) -> index_pb.LookupResponse:
+        if self._by_node and (indexes := self._peers.of(Role.CACHE_INDEX)):
+            lookup = CacheIndexServiceStub(secrets.choice(indexes).channel).Lookup
+            request = index_pb.LookupRequest(keys=joined_keys(block_hashes), with_gaps=with_gaps)
+            with suppress(grpc.RpcError):
+                return await lookup(request, timeout=_INDEX_SECONDS, metadata=trace_metadata())
+        return index_pb.LookupResponse()

@@ -25,6 +25,7 @@ from staffel.settings.schema import KvTransferSettings
 from staffel.telemetry.tracing import call_headers, remote_span
 from staffel_engine.kv.tiers import Tier
 from staffel_services.block_feed import BlockFeed, wire_tier
+from staffel_services.block_socket import HASH_BYTES
 from staffel_services.kv_transfer.bulk_server import BulkServer
 from staffel_services.kv_transfer.disk import DiskTier
 from staffel_services.kv_transfer.memory import MemoryTier
@@ -98,6 +99,12 @@ class KvTransfer(rpc.KvTransferServiceServicer):
             )
             return pb.LocateResponse(sources=sources, bulk_port=self._bulk_port)
 
+    async def Probe(self, request: pb.ProbeRequest, context: ServerContext) -> pb.ProbeResponse:
+        joined, (memory, disk) = request.block_hashes, self._inventories.values()
+        block_hashes = [joined[i : i + HASH_BYTES] for i in range(0, len(joined), HASH_BYTES)]
+        pairs = zip(block_hashes, await self._neighbours.probe(block_hashes), strict=True)
+        return pb.ProbeResponse(is_stored=[far or h in memory or h in disk for h, far in pairs])
+
     async def Offer(self, request: pb.OfferRequest, context: ServerContext) -> pb.OfferResponse:
         self._memory.fit()
         block_hashes, memory = list(request.block_hashes), self._memory.inventory
@@ -150,7 +157,9 @@ class KvTransfer(rpc.KvTransferServiceServicer):
         )
         for inventory in self._inventories.values():
             if inventory.budget_bytes:
-                inventory.order.touch(block_hashes, request.session)
+                order = inventory.order
+                touch = order.touch_snapshots if request.are_snapshots else order.touch
+                touch(block_hashes, request.session)
         return pb.VisitResponse()
 
     def _locate_here(self, block_hashes: list[bytes]) -> list[pb.Source]:

@@ -7,7 +7,7 @@ import sys
 import time
 from array import array
 from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from hashlib import sha256
 
 import numpy as np
@@ -31,6 +31,7 @@ from staffel_engine.contracts.messages import (
 from staffel_engine.contracts.step import Capacity, Runner
 from staffel_engine.engine import Engine, Report
 from staffel_engine.kv.block_hash import BLOCK_TOKENS, root_hash
+from staffel_engine.kv.snapshots import FULL_GROUP
 from staffel_engine.kv.tiers import Tier
 from staffel_engine.scheduler.cost_model import StepCostModel
 from staffel_engine.scheduler.speculation import NgramDrafter
@@ -155,7 +156,9 @@ class Worker(rpc.WorkerServiceServicer):
             del tokens[len(tokens) - len(goal.resumed) :]
         self._check(prompt.model, tokens, goal)
         if isinstance(goal, PrefillOnly):
-            del tokens[len(tokens) - len(tokens) % BLOCK_TOKENS :]
+            rest = len(tokens) % BLOCK_TOKENS
+            del tokens[len(tokens) - rest :]
+            goal = replace(goal, tail_tokens=rest + 1)  # the router has left out the last token
         root = root_hash(self.card.fingerprint, self.card.numerics_id, prompt.cache_scope)
         request_id = next(self._request_ids)
         self._background_count += prompt.is_background
@@ -237,7 +240,7 @@ class Worker(rpc.WorkerServiceServicer):
                 spare_step_tokens=min(capacity.step_tokens, self._cost_model.spare_tokens(0)),
                 stalled=self.is_stalled,
                 gpu=pb.GpuUse(**self._gpu_use) if self._gpu_use else None,
-                fetch_block_seconds=self._store.meter.block_seconds(),
+                fetch_block_seconds=self._store.meters[FULL_GROUP].block_seconds(),
                 tenants={name: pb.TenantLoad(**asdict(t)) for name, t in report.tenants.items()},
             )
             yield pb.WatchLoadResponse(incarnation=self.card.incarnation, load=load)
@@ -327,7 +330,8 @@ def _card(model: LoadedModel, settings: WorkerSettings) -> pb.Card:
         ).digest(),
         node=settings.node,
         block_tokens=BLOCK_TOKENS,
-        block_bytes=model.runner.block_bytes,
+        block_bytes=model.runner.blocks[FULL_GROUP].block_bytes,
+        snapshot_block_count=model.capacity.bounded.depth if model.capacity.bounded else 0,
         context_tokens=model.capacity.context_tokens,
         vocab_size=model.vocab_size,
         eos_token_ids=sorted(model.eos_token_ids),

@@ -15,6 +15,7 @@ from staffel_engine.config.fields import Fields
 from staffel_engine.contracts.step import Capacity
 from staffel_engine.runner.model_runner import ModelRunner
 from staffel_kernels.cpu import CpuKernels
+from staffel_kernels.interface.shapes import Activation
 from tests.engine.forcing import (
     chunk,
     errors,
@@ -24,6 +25,7 @@ from tests.engine.forcing import (
     runner_for,
     teacher_force,
 )
+from tests.engine.spoiling import with_experts, with_mixers, with_model, with_routing
 from tests.kernels.instruction_sets import NAMES, each_instruction_set
 from tests.support import kimi
 from tests.support.families import CONFIGS
@@ -33,6 +35,9 @@ SEQUENCES = [random_tokens(150), random_tokens(33, seed=1)]
 TOLERANCE = 0.02
 # Where two experts all but tie, even that can tip the choice, and then one token differs.
 MIN_SHARE_WITH_EXPERTS = 0.99
+
+
+WINDOWED = ["mistral_window", "ministral", "qwen2_window", "gpt_oss", "gemma3", "gemma4_unified"]
 
 
 def share_that_matches(found):
@@ -48,10 +53,10 @@ def errors_of(checkpoint, kernels, oracle):
     ]
 
 
-def test_every_family_is_tested(tiny_models):
-    folders = (tiny_models[name].folder for name in CONFIGS)
-    names = {json.loads((f / "config.json").read_text())["architectures"][0] for f in folders}
-    assert names == set(FAMILIES)
+def test_every_family_is_tested():
+    """Those with an image encoder are in test_published.py."""
+    names = {config["architectures"][0] for config in CONFIGS.values()}
+    assert names == {name for name in FAMILIES if name.endswith("ForCausalLM")}
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -63,18 +68,6 @@ def test_a_family_matches_transformers(name, kernels, tiny_models):
     assert share_that_matches(errors_of(checkpoint, kernels, model.oracle)) >= least
 
 
-def with_experts(**changes):
-    return lambda config: replace(config, experts=replace(config.experts, **changes))
-
-
-def with_routing(**changes):
-    return lambda config: with_experts(routing=replace(config.experts.routing, **changes))(config)
-
-
-def with_attention(**changes):
-    return lambda config: replace(config, attention=replace(config.attention, **changes))
-
-
 @pytest.mark.parametrize(
     ("name", "spoil"),
     [
@@ -82,13 +75,29 @@ def with_attention(**changes):
         ("kimi_k25_int4", with_experts(has_correction_bias=False)),
         ("kimi_k25", with_experts(shared_size=0)),
         ("kimi_k25", with_routing(scale=1)),
-        ("kimi_k25", with_attention(interleaved=False)),
-        ("kimi_k25", with_attention(scale=40**-0.5)),
+        ("kimi_k25", with_mixers(interleaved=False)),
+        ("kimi_k25", with_mixers(scale=40**-0.5)),
         ("deepseek_v3", with_routing(group_count=1, top_k_groups=1)),
         ("qwen3_moe", with_routing(normalise=False)),
-        ("qwen3", with_attention(head_norms=False)),
-        ("qwen2", with_attention(qkv_bias=False)),
-        ("granite_moe", lambda config: replace(config, residual_scale=1)),
+        ("qwen3", with_mixers(head_norms=False)),
+        ("qwen2", with_mixers(qkv_bias=False)),
+        ("granite_moe", with_model(residual_scale=1)),
+        *((name, with_mixers(window=lambda size: size + 1)) for name in WINDOWED),
+        ("qwen3_5", with_model(norm_offset=0)),
+        ("qwen3_5", with_mixers(rope=lambda rope: replace(rope, size=32))),
+        ("qwen3_5_moe", with_experts(shared_size=0)),
+        ("qwen3_next", with_routing(normalise=False)),
+        ("gpt_oss", with_mixers(has_sinks=False)),
+        ("gpt_oss", with_model(activation=Activation("clamped", 1.702, 7))),
+        ("glm4_moe", with_mixers(rope=lambda rope: replace(rope, size=32))),
+        ("glm4_flash", with_mixers(interleaved=False)),
+        ("gemma4", with_model(logit_cap=0)),
+        ("gemma4", with_mixers(value_norms=False)),
+        ("gemma4_moe", with_model(experts=None)),
+        ("granite_4_h", with_mixers(conv_bias=False)),
+        ("granite_4_h_groups", with_mixers(rope=None)),
+        ("deepseek_v32", with_mixers(indexer=None)),
+        ("glm5", with_mixers(indexer=lambda indexer: replace(indexer, interleaved=False))),
     ],
 )
 def test_a_wrong_model_does_not_match(name, spoil, tiny_models):
@@ -112,14 +121,25 @@ def test_kimi_matches_beyond_its_original_context(name, tiny_models):
 
     checkpoint = Checkpoint(model.folder)
     assert share_that_matches(last_errors(checkpoint)) >= MIN_SHARE_WITH_EXPERTS
-    checkpoint.config = replace(
-        checkpoint.config, rope=replace(checkpoint.config.rope, scaling=None)
+    checkpoint.config = with_mixers(rope=lambda rope: replace(rope, scaling=None))(
+        checkpoint.config
     )
     assert share_that_matches(last_errors(checkpoint)) < 0.5
 
 
-each_moe = pytest.mark.parametrize(
-    "name", ["kimi_k25_int4", "deepseek_v3", "granite_moe", "qwen3_moe"]
+each_kind = pytest.mark.parametrize(
+    "name",
+    [
+        "kimi_k25_int4",
+        "deepseek_v3",
+        "granite_moe",
+        "qwen3_moe",
+        "qwen3_next",
+        "gpt_oss",
+        "gemma4",
+        "granite_4_h",
+        "glm5",
+    ],
 )
 
 
@@ -132,7 +152,7 @@ def answer_alone(folder):
     return first_answer(folder, CpuKernels(1, "portable"), SEQUENCES[:1], 0)
 
 
-@each_moe
+@each_kind
 @each_instruction_set
 def test_every_path_gives_the_same_bits(name, instruction_set, tiny_models):
     folder, seed = tiny_models[name].folder, 1 + NAMES.index(instruction_set)
@@ -140,7 +160,7 @@ def test_every_path_gives_the_same_bits(name, instruction_set, tiny_models):
     assert first_answer(folder, kernels, SEQUENCES, seed) == answer_alone(folder)
 
 
-@each_moe
+@each_kind
 def test_another_first_token_gives_other_bits(name, tiny_models):
     folder, changed = tiny_models[name].folder, [1, *SEQUENCES[0][1:]]
     assert first_answer(folder, CpuKernels(1), [changed], 0)[-1] != answer_alone(folder)[-1]
@@ -170,11 +190,26 @@ def quantised(**changes):
 @pytest.mark.parametrize(
     ("name", "overrides", "named"),
     [
-        ("mistral", {"sliding_window": 64}, "sliding_window is 64"),
-        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
-        ("granite_4", {"layer_types": ["mamba", "attention", "mamba"]}, "Mamba layers"),
-        ("granite_4", {"num_local_experts": 4}, "num_local_experts"),
-        ("granite_4", {"position_embedding_type": "nope"}, "position_embedding_type"),
+        ("mistral", {"rope_scaling": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ("ministral", {"layer_types": ["chunked_attention"] * 3}, "has 'chunked_attention'"),
+        ("qwen3_5", {"layer_types": ["full_attention"]}, "each of the 4 layers"),
+        ("qwen3_5", {"linear_conv_kernel_dim": 5}, "linear_conv_kernel_dim"),
+        ("qwen3_5", {"linear_num_key_heads": 3}, "linear_num_key_heads"),
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5", {"partial_rotary_factor": 0.1}, "an even part"),
+        ("qwen3_5_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "nothing to share"),
+        ("gemma4", {"per_layer_config": {"2": {"head_dim": 8}}}, "same for all layers"),
+        ("gemma4", {"per_layer_config": {"0": {"sliding_window": 8}}}, "0.sliding_window"),
+        ("granite_4", {"position_embedding_type": "alibi"}, "position_embedding_type"),
+        ("granite_4_h", {"time_step_limit": [0.001, 0.1]}, "time_step_limit"),
+        ("granite_4_h", {"mamba_proj_bias": True}, "mamba_proj_bias"),
+        ("granite_4_h", {"mamba_d_head": 8}, "mamba_d_head"),
+        ("glm5", {"index_topk_pattern": "SFF"}, "first layer"),
         ("qwen3_moe", {"num_experts_per_tok": 7}, "7 of 6 eligible experts"),
         ("qwen3_moe", quantised(), "quantization_config is not supported"),
         ("deepseek_v3", {"n_group": 5}, "5 groups"),

@@ -80,11 +80,11 @@ def test_it_builds_on_the_meta_device_from_every_text_tensor(folder):
     assert len(checkpoint.unused) > 60 * 384 * 9
     runner = ModelRunner(checkpoint, MetaKernels(), Capacity(1, 16, 16, 1))
     assert not checkpoint.unused
-    assert runner.block_bytes == 16 * 70_272
+    assert runner.blocks[0].block_bytes == 16 * 70_272
     assert runner.weight_bytes == pytest.approx(594e9, rel=0.002)
     assert runner.weight_bytes == pytest.approx(footprint(runner.shard).held_bytes, rel=1e-5)
-    assert checkpoint.config.attention.scale == pytest.approx(0.14468, abs=1e-5)
-    assert checkpoint.config.attention.norm_eps == 1e-6
+    assert checkpoint.config.layers[0].mixer.scale == pytest.approx(0.14468, abs=1e-5)
+    assert checkpoint.config.layers[0].mixer.norm_eps == 1e-6
 
 
 def plan(folder, *flags):

@@ -1,5 +1,6 @@
 """How models are divided. Ranks are threads here, so that many layouts can be tried."""
 
+import random
 import threading
 from array import array
 from concurrent.futures import ThreadPoolExecutor
@@ -11,13 +12,14 @@ import torch
 from staffel_engine.checkpoint.checkpoint import Checkpoint
 from staffel_engine.config.families import read_config
 from staffel_engine.config.footprint import footprint
+from staffel_engine.config.kv_groups import bounded_group
 from staffel_engine.config.layout import Layout, Shard, shards
 from staffel_engine.runner import wire
-from staffel_engine.runner.model_runner import ModelRunner
+from staffel_engine.runner.block_pieces import Piece
 from staffel_kernels.cpu import CpuKernels
 from staffel_kernels.interface.sampling import Sampled, Sampling
 from staffel_kernels.interface.step import Joined, SampleInput, StepOutput
-from tests.engine.forcing import CAPACITY, chunk, random_tokens, step_of, teacher_force
+from tests.engine.forcing import CAPACITY, chunk, random_tokens, runner_for, step_of, teacher_force
 from tests.support.checkpoints import smollm2_folder
 
 
@@ -53,8 +55,9 @@ class Ranks:
             collectives = ThreadCollectives(shard.tp_rank, *shared) if tp > 1 else None
             kernels = CpuKernels(1, packed=packed)
             self.runners.append(
-                ModelRunner(checkpoint, kernels, CAPACITY, shard=shard, collectives=collectives)
+                runner_for(checkpoint, kernels, shard=shard, collectives=collectives)
             )
+        self.blocks = self.runners[0].blocks
         self._stages = [
             self.runners[first : first + tp] for first in range(0, layout.rank_count, tp)
         ]
@@ -85,11 +88,25 @@ class Ranks:
         ("deepseek_v3", Layout(tp=2, ep=2)),
         ("kimi_k25_int4", Layout(tp=2)),
         ("kimi_k25_int4", Layout(tp=4, ep=2, pp=3)),
+        ("mistral_window", Layout(tp=2, pp=2)),
+        ("qwen3_5", Layout(tp=4, pp=2)),
+        ("qwen3_5_moe", Layout(tp=2, ep=2)),
+        ("qwen3_next", Layout(tp=2, pp=4)),
+        ("qwen3_next", Layout(tp=4, ep=2)),
+        ("gpt_oss", Layout(tp=4, ep=2, pp=2)),
+        ("glm4_moe", Layout(tp=2, ep=2, pp=2)),
+        ("gemma3", Layout(tp=2, pp=3)),
+        ("gemma4", Layout(tp=2, pp=2)),
+        ("gemma4_moe", Layout(tp=4, ep=2, pp=2)),
+        ("granite_4_h", Layout(tp=4, ep=2, pp=2)),
+        ("granite_4_h_groups", Layout(tp=2)),
+        ("deepseek_v32", Layout(tp=2, ep=2, pp=3)),
+        ("glm5", Layout(tp=2, pp=2)),
     ],
     ids=str,
 )
 def test_a_layout_matches_one_rank_and_holds_its_share(name, layout, tiny_models):
-    folder, sequences = tiny_models[name].folder, [random_tokens(40)]
+    folder, sequences = tiny_models[name].folder, [random_tokens(60)]
     whole, ranks = Ranks(folder, Layout()), Ranks(folder, layout)
     [expected], [actual] = teacher_force(whole, sequences), teacher_force(ranks, sequences)
     assert [s.token_id for s in actual] == [s.token_id for s in expected]
@@ -97,8 +114,29 @@ def test_a_layout_matches_one_rank_and_holds_its_share(name, layout, tiny_models
     assert teacher_force(ranks, [*sequences, random_tokens(9, 1)], seed=1)[0] == actual
     assert teacher_force(Ranks(folder, layout, packed=False), sequences) == [actual]
     for runner in (*ranks.runners, *whole.runners):
-        # The rest is norms and biases.
-        assert 0 < runner.weight_bytes - footprint(runner.shard).held_bytes < 3500
+        # The rest is norms, biases and convolutions; and a rank may read rows that it drops.
+        assert runner.weight_bytes == pytest.approx(
+            footprint(runner.shard).held_bytes, rel=0.1 if name != "qwen3_next" else 0.3
+        )
+    for group, copier in enumerate(whole.blocks):
+        assert_pieces_make_the_block(ranks, group, copier)
+
+
+def assert_pieces_make_the_block(ranks, group, copier):
+    """Compare the ranks' pieces of a block of the first sequence with one rank's whole block."""
+    page = random.Random(0).sample(range(CAPACITY.page_count), CAPACITY.page_count)[0]
+    expected = np.frombuffer(bytes(next(copier.read_blocks([page]))), np.uint8)[None]
+    joined = np.full_like(expected, 0xFF)
+    for runner in ranks.runners:
+        piece, own = Piece.of(runner.shard, group), next(runner.blocks[group].read_blocks([page]))
+        piece.put(joined, np.frombuffer(own, np.uint8)[None])
+        piece.take(joined, taken := np.zeros((1, piece.size), np.uint8))
+        assert taken.tobytes() == bytes(own)
+    if expected.size:
+        is_state = group and bounded_group(ranks.runners[0].shard.config).is_recurrent
+        dtype = torch.float32 if is_state else torch.bfloat16
+        values = [torch.tensor(each).view(dtype) for each in (joined, expected)]
+        torch.testing.assert_close(*values, atol=0.05, rtol=0.02)
 
 
 def test_stages_alone_change_no_bit(tiny_models):
@@ -113,6 +151,8 @@ def test_stages_alone_change_no_bit(tiny_models):
         ("llama", Layout(tp=3), "4 attention heads"),
         ("llama", Layout(pp=4), "3 layers"),
         ("llama", Layout(tp=2, ep=2), "0 experts"),
+        ("gemma4", Layout(pp=3), "share a cache. .*--pp 1 to 2"),
+        ("granite_4_h_groups", Layout(tp=4), "2 Mamba groups"),
         ("granite_moe", Layout(tp=4, ep=3), "--ep does not divide --tp"),
         ("kimi_k25_int4", Layout(tp=4), "cut into 4 parts. These can: .*--tp 4 with --ep 2 or 4;"),
     ],
@@ -126,7 +166,7 @@ def test_a_refusal_lists_what_works():
     config = read_config(smollm2_folder())
     refusal = Layout(tp=2).refusal(config)
     assert refusal.endswith("These can: --tp 1; --tp 3; --tp 9; each with --pp 1 to 30")
-    assert [Shard(config, Layout(tp=9), rank).kv_heads for rank in (2, 3)] == [
+    assert [Shard(config, Layout(tp=9), rank).kv_heads(*config.mixers) for rank in (2, 3)] == [
         range(1),
         range(1, 2),
     ]

@@ -7,7 +7,6 @@ import pytest
 from tokenizers import Tokenizer
 
 from staffel_engine.checkpoint.checkpoint import Checkpoint
-from staffel_engine.config.rope import RopeConfig
 from staffel_engine.runner.model_runner import ModelRunner
 from staffel_kernels.interface.blocks import fill_from
 from tests.engine.forcing import (
@@ -20,6 +19,7 @@ from tests.engine.forcing import (
     teacher_force,
     worst_error,
 )
+from tests.engine.spoiling import with_mixers
 from tests.support.checkpoints import (
     CORPUS,
     VARIANTS,
@@ -60,16 +60,16 @@ def test_variant_matches_transformers(variant, kernels, folder_of):
 @pytest.mark.parametrize(
     ("variant", "spoil"),
     [
-        ("rope_theta", lambda rope: RopeConfig(10_000)),
-        ("linear", lambda rope: RopeConfig(rope.theta)),
-        ("llama3", lambda rope: RopeConfig(rope.theta)),
-        ("yarn", lambda rope: RopeConfig(rope.theta, replace(rope.scaling, attention_factor=1))),
-        ("yarn_tuned", lambda rope: RopeConfig(rope.theta, replace(rope.scaling, truncate=True))),
+        ("rope_theta", lambda rope: replace(rope, theta=10_000)),
+        ("linear", lambda rope: replace(rope, scaling=None)),
+        ("llama3", lambda rope: replace(rope, scaling=None)),
+        ("yarn", lambda rope: replace(rope, scaling=replace(rope.scaling, attention_factor=1))),
+        ("yarn_tuned", lambda rope: replace(rope, scaling=replace(rope.scaling, truncate=True))),
     ],
 )
 def test_a_wrong_rope_does_not_match(variant, spoil, kernels, folder_of):
     checkpoint = Checkpoint(folder_of(variant))
-    checkpoint.config = replace(checkpoint.config, rope=spoil(checkpoint.config.rope))
+    checkpoint.config = with_mixers(rope=spoil(*checkpoint.config.ropes))(checkpoint.config)
     assert error_against_transformers(checkpoint, kernels, [random_tokens(150)]) > 5 * TOLERANCE
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from staffel_engine.contracts.messages import BlocksSaved, PrefillWanted, SaveFailed, Scoring
+from staffel_engine.kv.snapshots import BoundedGroup
 from tests.engine.rig import Rig, expected, prompt_of
 from tests.fakes.runner import solo_scores
 
@@ -24,21 +25,27 @@ def half_right_drafter(sequence, most):
 
 
 class Machine(RuleBasedStateMachine):
+    groups = st.none()
+
     @initialize(
         step_tokens=st.sampled_from([3, 16, 50]),
         max_sequences=st.sampled_from([2, 8]),
         drafter=st.sampled_from([None, half_right_drafter]),
         overlap_scheduling=st.booleans(),
+        data=st.data(),
     )
-    def start(self, step_tokens, max_sequences, drafter, overlap_scheduling):
+    def start(self, step_tokens, max_sequences, drafter, overlap_scheduling, data):
+        bounded, snapshot_pages = data.draw(self.groups), data.draw(st.sampled_from([0, 20]))
         self.rig = Rig(
             PAGES,
             step_tokens,
             max_sequences,
             drafter=drafter,
             overlap_scheduling=overlap_scheduling,
+            bounded=bounded,
+            snapshot_pages=snapshot_pages,
         )
-        self.prefill = Rig(store=self.rig.store)
+        self.prefill = Rig(store=self.rig.store, bounded=bounded)
         self.prompts, self.answers, self.cancelled = [], {}, set()
         self.tenants, self.scores = {}, {}
 
@@ -128,7 +135,9 @@ class Machine(RuleBasedStateMachine):
         for event in self.rig.events:
             if isinstance(event, PrefillWanted):
                 prompt, tenant = self.prompts[event.request_id], self.tenants[event.request_id]
-                self.prefill.prefill_only(event.request_id, prompt, event.held_block_count, tenant)
+                self.prefill.prefill_only(
+                    event.request_id, prompt[:-1], event.held_block_count, tenant
+                )
         self.rig.events[:] = [e for e in self.rig.events if not isinstance(e, PrefillWanted)]
         self.prefill.turn()
         while self.prefill.events:
@@ -169,7 +178,20 @@ class Machine(RuleBasedStateMachine):
                 )
 
 
-TestMachine = Machine.TestCase
-TestMachine.settings = settings(
+class BoundedMachine(Machine):
+    """The same with a recurrent state, or with a sliding window of one or three blocks."""
+
+    groups = st.sampled_from(
+        [
+            BoundedGroup(1, True, 4),
+            BoundedGroup(1, True, 64),
+            BoundedGroup(3, False, 4),
+            BoundedGroup(1, False, 1),
+        ]
+    )
+
+
+TestMachine, TestBoundedMachine = Machine.TestCase, BoundedMachine.TestCase
+TestMachine.settings = TestBoundedMachine.settings = settings(
     max_examples=150, stateful_step_count=40, derandomize=True, database=None, deadline=None
 )

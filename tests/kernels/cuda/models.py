@@ -37,6 +37,7 @@ class RandomCheckpoint:
     """Makes up any tensor that is asked for: with `shapes_only`, on the meta device."""
 
     dtype, value_bytes = "BF16", 2
+    body_prefix, head_prefix = "model.", ""
 
     def __init__(self, config, shapes_only=False):
         with tempfile.TemporaryDirectory() as folder:
@@ -46,7 +47,7 @@ class RandomCheckpoint:
         self._shapes = {}
 
     def __contains__(self, name):
-        return True
+        return "gate_up_proj" not in name and "input_linear" not in name  # experts lie apart
 
     def check(self, name, shape, dtypes):
         self._shapes[name] = shape

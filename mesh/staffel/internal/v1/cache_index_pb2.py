@@ -24,33 +24,33 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%staffel/internal/v1/cache_index.proto\x12\x13staffel.internal.v1\"V\n\x08Location\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\'\n\x04tier\x18\x03 \x01(\x0e\x32\x19.staffel.internal.v1.Tier\"\x1d\n\rLookupRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\"o\n\x0eLookupResponse\x12\x30\n\tlocations\x18\x01 \x03(\x0b\x32\x1d.staffel.internal.v1.Location\x12+\n\x04runs\x18\x02 \x03(\x0b\x32\x1d.staffel.internal.v1.BlockRun\"2\n\x08\x42lockRun\x12\x13\n\x0b\x62lock_count\x18\x01 \x01(\x05\x12\x11\n\tlocations\x18\x02 \x03(\x05\"\x1c\n\x0c\x43laimRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\"m\n\rClaimResponse\x12\x1d\n\x13\x61waited_block_count\x18\x01 \x01(\x05H\x00\x12\x35\n\x06result\x18\x02 \x01(\x0b\x32#.staffel.internal.v1.LookupResponseH\x00\x42\x06\n\x04kind\"\x14\n\x12WatchBlocksRequest\"\x8b\x01\n\x13WatchBlocksResponse\x12/\n\x08location\x18\x01 \x01(\x0b\x32\x1d.staffel.internal.v1.Location\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x03 \x03(\x06\x12\x0f\n\x07removed\x18\x04 \x03(\x06\x12\x13\n\x0b\x62lock_count\x18\x05 \x01(\x04*Z\n\x04Tier\x12\x14\n\x10TIER_UNSPECIFIED\x10\x00\x12\r\n\tTIER_POOL\x10\x01\x12\x0f\n\x0bTIER_MEMORY\x10\x02\x12\r\n\tTIER_DISK\x10\x03\x12\r\n\tTIER_PEER\x10\x04\x32\xb8\x01\n\x11\x43\x61\x63heIndexService\x12Q\n\x06Lookup\x12\".staffel.internal.v1.LookupRequest\x1a#.staffel.internal.v1.LookupResponse\x12P\n\x05\x43laim\x12!.staffel.internal.v1.ClaimRequest\x1a\".staffel.internal.v1.ClaimResponse0\x01\x32x\n\x12\x42lockHolderService\x12\x62\n\x0bWatchBlocks\x12\'.staffel.internal.v1.WatchBlocksRequest\x1a(.staffel.internal.v1.WatchBlocksResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%staffel/internal/v1/cache_index.proto\x12\x13staffel.internal.v1\"V\n\x08Location\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\'\n\x04tier\x18\x03 \x01(\x0e\x32\x19.staffel.internal.v1.Tier\"0\n\rLookupRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\x12\x11\n\twith_gaps\x18\x02 \x01(\x08\"o\n\x0eLookupResponse\x12\x30\n\tlocations\x18\x01 \x03(\x0b\x32\x1d.staffel.internal.v1.Location\x12+\n\x04runs\x18\x02 \x03(\x0b\x32\x1d.staffel.internal.v1.BlockRun\"2\n\x08\x42lockRun\x12\x13\n\x0b\x62lock_count\x18\x01 \x01(\x05\x12\x11\n\tlocations\x18\x02 \x03(\x05\"\x1c\n\x0c\x43laimRequest\x12\x0c\n\x04keys\x18\x01 \x01(\x0c\"m\n\rClaimResponse\x12\x1d\n\x13\x61waited_block_count\x18\x01 \x01(\x05H\x00\x12\x35\n\x06result\x18\x02 \x01(\x0b\x32#.staffel.internal.v1.LookupResponseH\x00\x42\x06\n\x04kind\"\x14\n\x12WatchBlocksRequest\"\x8b\x01\n\x13WatchBlocksResponse\x12/\n\x08location\x18\x01 \x01(\x0b\x32\x1d.staffel.internal.v1.Location\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x03 \x03(\x06\x12\x0f\n\x07removed\x18\x04 \x03(\x06\x12\x13\n\x0b\x62lock_count\x18\x05 \x01(\x04*Z\n\x04Tier\x12\x14\n\x10TIER_UNSPECIFIED\x10\x00\x12\r\n\tTIER_POOL\x10\x01\x12\x0f\n\x0bTIER_MEMORY\x10\x02\x12\r\n\tTIER_DISK\x10\x03\x12\r\n\tTIER_PEER\x10\x04\x32\xb8\x01\n\x11\x43\x61\x63heIndexService\x12Q\n\x06Lookup\x12\".staffel.internal.v1.LookupRequest\x1a#.staffel.internal.v1.LookupResponse\x12P\n\x05\x43laim\x12!.staffel.internal.v1.ClaimRequest\x1a\".staffel.internal.v1.ClaimResponse0\x01\x32x\n\x12\x42lockHolderService\x12\x62\n\x0bWatchBlocks\x12\'.staffel.internal.v1.WatchBlocksRequest\x1a(.staffel.internal.v1.WatchBlocksResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'staffel.internal.v1.cache_index_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_TIER']._serialized_start=651
-  _globals['_TIER']._serialized_end=741
+  _globals['_TIER']._serialized_start=670
+  _globals['_TIER']._serialized_end=760
   _globals['_LOCATION']._serialized_start=62
   _globals['_LOCATION']._serialized_end=148
   _globals['_LOOKUPREQUEST']._serialized_start=150
-  _globals['_LOOKUPREQUEST']._serialized_end=179
-  _globals['_LOOKUPRESPONSE']._serialized_start=181
-  _globals['_LOOKUPRESPONSE']._serialized_end=292
-  _globals['_BLOCKRUN']._serialized_start=294
-  _globals['_BLOCKRUN']._serialized_end=344
-  _globals['_CLAIMREQUEST']._serialized_start=346
-  _globals['_CLAIMREQUEST']._serialized_end=374
-  _globals['_CLAIMRESPONSE']._serialized_start=376
-  _globals['_CLAIMRESPONSE']._serialized_end=485
-  _globals['_WATCHBLOCKSREQUEST']._serialized_start=487
-  _globals['_WATCHBLOCKSREQUEST']._serialized_end=507
-  _globals['_WATCHBLOCKSRESPONSE']._serialized_start=510
-  _globals['_WATCHBLOCKSRESPONSE']._serialized_end=649
-  _globals['_CACHEINDEXSERVICE']._serialized_start=744
-  _globals['_CACHEINDEXSERVICE']._serialized_end=928
-  _globals['_BLOCKHOLDERSERVICE']._serialized_start=930
-  _globals['_BLOCKHOLDERSERVICE']._serialized_end=1050
+  _globals['_LOOKUPREQUEST']._serialized_end=198
+  _globals['_LOOKUPRESPONSE']._serialized_start=200
+  _globals['_LOOKUPRESPONSE']._serialized_end=311
+  _globals['_BLOCKRUN']._serialized_start=313
+  _globals['_BLOCKRUN']._serialized_end=363
+  _globals['_CLAIMREQUEST']._serialized_start=365
+  _globals['_CLAIMREQUEST']._serialized_end=393
+  _globals['_CLAIMRESPONSE']._serialized_start=395
+  _globals['_CLAIMRESPONSE']._serialized_end=504
+  _globals['_WATCHBLOCKSREQUEST']._serialized_start=506
+  _globals['_WATCHBLOCKSREQUEST']._serialized_end=526
+  _globals['_WATCHBLOCKSRESPONSE']._serialized_start=529
+  _globals['_WATCHBLOCKSRESPONSE']._serialized_end=668
+  _globals['_CACHEINDEXSERVICE']._serialized_start=763
+  _globals['_CACHEINDEXSERVICE']._serialized_end=947
+  _globals['_BLOCKHOLDERSERVICE']._serialized_start=949
+  _globals['_BLOCKHOLDERSERVICE']._serialized_end=1069
 # @@protoc_insertion_point(module_scope)

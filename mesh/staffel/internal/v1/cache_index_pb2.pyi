@@ -88,16 +88,20 @@ class LookupRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     KEYS_FIELD_NUMBER: _builtins.int
+    WITH_GAPS_FIELD_NUMBER: _builtins.int
     keys: _builtins.bytes
     """The keys of its blocks, in order and joined."""
+    with_gaps: _builtins.bool
+    """Whether to go on past blocks that nobody has, which then make runs without locations."""
     def __init__(
         self,
         *,
         keys: _builtins.bytes = ...,
+        with_gaps: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "with_gaps", b"with_gaps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from staffel.internal.v1 import cache_index_pb2 as staffel_dot_internal_dot_v1_dot_cache__index__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%staffel/internal/v1/kv_transfer.proto\x12\x13staffel.internal.v1\x1a%staffel/internal/v1/cache_index.proto\"\x11\n\x0fGetStoreRequest\"c\n\x10GetStoreResponse\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x14\n\x0c\x62lock_folder\x18\x02 \x01(\t\x12\x16\n\x0estaging_folder\x18\x03 \x01(\t\x12\x13\n\x0bmarker_file\x18\x04 \x01(\t\"M\n\rLocateRequest\x12\x14\n\x0c\x62lock_hashes\x18\x01 \x03(\x0c\x12\x13\n\x0blikely_node\x18\x02 \x01(\t\x12\x11\n\tonly_here\x18\x03 \x01(\x08\"Q\n\x0eLocateResponse\x12,\n\x07sources\x18\x01 \x03(\x0b\x32\x1b.staffel.internal.v1.Source\x12\x11\n\tbulk_port\x18\x02 \x01(\x05\"e\n\x06Source\x12\x13\n\x0b\x62lock_count\x18\x01 \x01(\x05\x12\'\n\x04tier\x18\x02 \x01(\x0e\x32\x19.staffel.internal.v1.Tier\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\":\n\x0cOfferRequest\x12\x14\n\x0c\x62lock_hashes\x18\x01 \x03(\x0c\x12\x14\n\x0conly_if_lost\x18\x02 \x01(\x08\"2\n\rOfferResponse\x12\x0e\n\x06wanted\x18\x01 \x03(\x08\x12\x11\n\tbulk_port\x18\x02 \x01(\x05\"5\n\rCommitRequest\x12\x14\n\x0c\x62lock_hashes\x18\x01 \x03(\x0c\x12\x0e\n\x06writer\x18\x02 \x01(\x0c\"\x10\n\x0e\x43ommitResponse\"]\n\x0e\x44iscardRequest\x12\x14\n\x0c\x62lock_hashes\x18\x01 \x03(\x0c\x12\'\n\x04tier\x18\x02 \x01(\x0e\x32\x19.staffel.internal.v1.Tier\x12\x0c\n\x04node\x18\x03 \x01(\t\"\x11\n\x0f\x44iscardResponse\"5\n\x0cVisitRequest\x12\x14\n\x0c\x62lock_hashes\x18\x01 \x03(\x0c\x12\x0f\n\x07session\x18\x02 \x01(\x0c\"\x0f\n\rVisitResponse2\x88\x04\n\x11KvTransferService\x12W\n\x08GetStore\x12$.staffel.internal.v1.GetStoreRequest\x1a%.staffel.internal.v1.GetStoreResponse\x12Q\n\x06Locate\x12\".staffel.internal.v1.LocateRequest\x1a#.staffel.internal.v1.LocateResponse\x12N\n\x05Offer\x12!.staffel.internal.v1.OfferRequest\x1a\".staffel.internal.v1.OfferResponse\x12Q\n\x06\x43ommit\x12\".staffel.internal.v1.CommitRequest\x1a#.staffel.internal.v1.CommitResponse\x12T\n\x07\x44iscard\x12#.staffel.internal.v1.DiscardRequest\x1a$.staffel.internal.v1.DiscardResponse\x12N\n\x05Visit\x12!.staffel.internal.v1.VisitRequest\x1a\".staffel.internal.v1.VisitResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%staffel/internal/v1/kv_transfer.proto\x12\x13staffel.internal.v1\x1a%staffel/internal/v1/cache_index.proto\"\x11\n\x0fGetStoreRequest\"c\n\x10GetStoreResponse\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x14\n\x0c\x62lock_folder\x18\x02 \x01(\t\x12\x16\n\x0estaging_folder\x18\x03 \x01(\t\x12\x13\n\x0bmarker_file\x18\x04 \x01(\t\"M\n\rLocateRequest\x12\x14\n\x0c\x62lock_hashes\x18\x01 \x03(\x0c\x12\x13\n\x0blikely_node\x18\x02 \x01(\t\x12\x11\n\tonly_here\x18\x03 \x01(\x08\"Q\n\x0eLocateResponse\x12,\n\x07sources\x18\x01 \x03(\x0b\x32\x1b.staffel.internal.v1.Source\x12\x11\n\tbulk_port\x18\x02 \x01(\x05\"$\n\x0cProbeRequest\x12\x14\n\x0c\x62lock_hashes\x18\x01 \x01(\x0c\"\"\n\rProbeResponse\x12\x11\n\tis_stored\x18\x01 \x03(\x08\"e\n\x06Source\x12\x13\n\x0b\x62lock_count\x18\x01 \x01(\x05\x12\'\n\x04tier\x18\x02 \x01(\x0e\x32\x19.staffel.internal.v1.Tier\x12\x0c\n\x04node\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\":\n\x0cOfferRequest\x12\x14\n\x0c\x62lock_hashes\x18\x01 \x03(\x0c\x12\x14\n\x0conly_if_lost\x18\x02 \x01(\x08\"2\n\rOfferResponse\x12\x0e\n\x06wanted\x18\x01 \x03(\x08\x12\x11\n\tbulk_port\x18\x02 \x01(\x05\"5\n\rCommitRequest\x12\x14\n\x0c\x62lock_hashes\x18\x01 \x03(\x0c\x12\x0e\n\x06writer\x18\x02 \x01(\x0c\"\x10\n\x0e\x43ommitResponse\"]\n\x0e\x44iscardRequest\x12\x14\n\x0c\x62lock_hashes\x18\x01 \x03(\x0c\x12\'\n\x04tier\x18\x02 \x01(\x0e\x32\x19.staffel.internal.v1.Tier\x12\x0c\n\x04node\x18\x03 \x01(\t\"\x11\n\x0f\x44iscardResponse\"L\n\x0cVisitRequest\x12\x14\n\x0c\x62lock_hashes\x18\x01 \x03(\x0c\x12\x0f\n\x07session\x18\x02 \x01(\x0c\x12\x15\n\rare_snapshots\x18\x03 \x01(\x08\"\x0f\n\rVisitResponse2\xd8\x04\n\x11KvTransferService\x12W\n\x08GetStore\x12$.staffel.internal.v1.GetStoreRequest\x1a%.staffel.internal.v1.GetStoreResponse\x12Q\n\x06Locate\x12\".staffel.internal.v1.LocateRequest\x1a#.staffel.internal.v1.LocateResponse\x12N\n\x05Probe\x12!.staffel.internal.v1.ProbeRequest\x1a\".staffel.internal.v1.ProbeResponse\x12N\n\x05Offer\x12!.staffel.internal.v1.OfferRequest\x1a\".staffel.internal.v1.OfferResponse\x12Q\n\x06\x43ommit\x12\".staffel.internal.v1.CommitRequest\x1a#.staffel.internal.v1.CommitResponse\x12T\n\x07\x44iscard\x12#.staffel.internal.v1.DiscardRequest\x1a$.staffel.internal.v1.DiscardResponse\x12N\n\x05Visit\x12!.staffel.internal.v1.VisitRequest\x1a\".staffel.internal.v1.VisitResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,24 +40,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOCATEREQUEST']._serialized_end=298
   _globals['_LOCATERESPONSE']._serialized_start=300
   _globals['_LOCATERESPONSE']._serialized_end=381
-  _globals['_SOURCE']._serialized_start=383
-  _globals['_SOURCE']._serialized_end=484
-  _globals['_OFFERREQUEST']._serialized_start=486
-  _globals['_OFFERREQUEST']._serialized_end=544
-  _globals['_OFFERRESPONSE']._serialized_start=546
-  _globals['_OFFERRESPONSE']._serialized_end=596
-  _globals['_COMMITREQUEST']._serialized_start=598
-  _globals['_COMMITREQUEST']._serialized_end=651
-  _globals['_COMMITRESPONSE']._serialized_start=653
-  _globals['_COMMITRESPONSE']._serialized_end=669
-  _globals['_DISCARDREQUEST']._serialized_start=671
-  _globals['_DISCARDREQUEST']._serialized_end=764
-  _globals['_DISCARDRESPONSE']._serialized_start=766
-  _globals['_DISCARDRESPONSE']._serialized_end=783
-  _globals['_VISITREQUEST']._serialized_start=785
-  _globals['_VISITREQUEST']._serialized_end=838
-  _globals['_VISITRESPONSE']._serialized_start=840
-  _globals['_VISITRESPONSE']._serialized_end=855
-  _globals['_KVTRANSFERSERVICE']._serialized_start=858
-  _globals['_KVTRANSFERSERVICE']._serialized_end=1378
+  _globals['_PROBEREQUEST']._serialized_start=383
+  _globals['_PROBEREQUEST']._serialized_end=419
+  _globals['_PROBERESPONSE']._serialized_start=421
+  _globals['_PROBERESPONSE']._serialized_end=455
+  _globals['_SOURCE']._serialized_start=457
+  _globals['_SOURCE']._serialized_end=558
+  _globals['_OFFERREQUEST']._serialized_start=560
+  _globals['_OFFERREQUEST']._serialized_end=618
+  _globals['_OFFERRESPONSE']._serialized_start=620
+  _globals['_OFFERRESPONSE']._serialized_end=670
+  _globals['_COMMITREQUEST']._serialized_start=672
+  _globals['_COMMITREQUEST']._serialized_end=725
+  _globals['_COMMITRESPONSE']._serialized_start=727
+  _globals['_COMMITRESPONSE']._serialized_end=743
+  _globals['_DISCARDREQUEST']._serialized_start=745
+  _globals['_DISCARDREQUEST']._serialized_end=838
+  _globals['_DISCARDRESPONSE']._serialized_start=840
+  _globals['_DISCARDRESPONSE']._serialized_end=857
+  _globals['_VISITREQUEST']._serialized_start=859
+  _globals['_VISITREQUEST']._serialized_end=935
+  _globals['_VISITRESPONSE']._serialized_start=937
+  _globals['_VISITRESPONSE']._serialized_end=952
+  _globals['_KVTRANSFERSERVICE']._serialized_start=955
+  _globals['_KVTRANSFERSERVICE']._serialized_end=1555
 # @@protoc_insertion_point(module_scope)

@@ -131,6 +131,52 @@ class LocateResponse(_message.Message):
 Global___LocateResponse: _TypeAlias = LocateResponse  # noqa: Y015
 
 @_typing.final
+class ProbeRequest(_message.Message):
+    """Lists the blocks that a snapshot could be made of."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCK_HASHES_FIELD_NUMBER: _builtins.int
+    block_hashes: _builtins.bytes
+    """Their hashes, joined."""
+    def __init__(
+        self,
+        *,
+        block_hashes: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProbeRequest: _TypeAlias = ProbeRequest  # noqa: Y015
+
+@_typing.final
+class ProbeResponse(_message.Message):
+    """Which of them can be fetched."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IS_STORED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def is_stored(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bool]:
+        """One entry for each block."""
+
+    def __init__(
+        self,
+        *,
+        is_stored: _abc.Iterable[_builtins.bool] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_stored", b"is_stored"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProbeResponse: _TypeAlias = ProbeResponse  # noqa: Y015
+
+@_typing.final
 class Source(_message.Message):
     """Consecutive blocks that are in one place."""
 
@@ -324,8 +370,11 @@ class VisitRequest(_message.Message):
 
     BLOCK_HASHES_FIELD_NUMBER: _builtins.int
     SESSION_FIELD_NUMBER: _builtins.int
+    ARE_SNAPSHOTS_FIELD_NUMBER: _builtins.int
     session: _builtins.bytes
     """As in Prompt."""
+    are_snapshots: _builtins.bool
+    """Whether these are the blocks of its last snapshots, which replace the session's earlier ones."""
     @_builtins.property
     def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """The hashes of all its blocks, in order. None: the session has ended."""
@@ -335,10 +384,11 @@ class VisitRequest(_message.Message):
         *,
         block_hashes: _abc.Iterable[_builtins.bytes] | None = ...,
         session: _builtins.bytes = ...,
+        are_snapshots: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hashes", b"block_hashes", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["are_snapshots", b"are_snapshots", "block_hashes", b"block_hashes", "session", b"session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

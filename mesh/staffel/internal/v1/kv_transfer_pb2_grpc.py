@@ -46,6 +46,11 @@ class KvTransferServiceStub(object):
                 request_serializer=staffel_dot_internal_dot_v1_dot_kv__transfer__pb2.LocateRequest.SerializeToString,
                 response_deserializer=staffel_dot_internal_dot_v1_dot_kv__transfer__pb2.LocateResponse.FromString,
                 _registered_method=True)
+        self.Probe = channel.unary_unary(
+                '/staffel.internal.v1.KvTransferService/Probe',
+                request_serializer=staffel_dot_internal_dot_v1_dot_kv__transfer__pb2.ProbeRequest.SerializeToString,
+                response_deserializer=staffel_dot_internal_dot_v1_dot_kv__transfer__pb2.ProbeResponse.FromString,
+                _registered_method=True)
         self.Offer = channel.unary_unary(
                 '/staffel.internal.v1.KvTransferService/Offer',
                 request_serializer=staffel_dot_internal_dot_v1_dot_kv__transfer__pb2.OfferRequest.SerializeToString,
@@ -82,6 +87,13 @@ class KvTransferServiceServicer(object):
 
     def Locate(self, request, context):
         """Says where blocks can be read now, on this node or another, and marks them as recently used.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Probe(self, request, context):
+        """Says which of some blocks, consecutive or not, this store or any other has.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -128,6 +140,11 @@ def add_KvTransferServiceServicer_to_server(servicer, server):
                     servicer.Locate,
                     request_deserializer=staffel_dot_internal_dot_v1_dot_kv__transfer__pb2.LocateRequest.FromString,
                     response_serializer=staffel_dot_internal_dot_v1_dot_kv__transfer__pb2.LocateResponse.SerializeToString,
+            ),
+            'Probe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Probe,
+                    request_deserializer=staffel_dot_internal_dot_v1_dot_kv__transfer__pb2.ProbeRequest.FromString,
+                    response_serializer=staffel_dot_internal_dot_v1_dot_kv__transfer__pb2.ProbeResponse.SerializeToString,
             ),
             'Offer': grpc.unary_unary_rpc_method_handler(
                     servicer.Offer,
@@ -206,6 +223,33 @@ class KvTransferService(object):
             '/staffel.internal.v1.KvTransferService/Locate',
             staffel_dot_internal_dot_v1_dot_kv__transfer__pb2.LocateRequest.SerializeToString,
             staffel_dot_internal_dot_v1_dot_kv__transfer__pb2.LocateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Probe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/staffel.internal.v1.KvTransferService/Probe',
+            staffel_dot_internal_dot_v1_dot_kv__transfer__pb2.ProbeRequest.SerializeToString,
+            staffel_dot_internal_dot_v1_dot_kv__transfer__pb2.ProbeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,8 @@ class KvTransferServiceStub:
     """Says where the store is."""
     Locate: _grpc.UnaryUnaryMultiCallable[_kv_transfer_pb2.LocateRequest, _kv_transfer_pb2.LocateResponse]
     """Says where blocks can be read now, on this node or another, and marks them as recently used."""
+    Probe: _grpc.UnaryUnaryMultiCallable[_kv_transfer_pb2.ProbeRequest, _kv_transfer_pb2.ProbeResponse]
+    """Says which of some blocks, consecutive or not, this store or any other has."""
     Offer: _grpc.UnaryUnaryMultiCallable[_kv_transfer_pb2.OfferRequest, _kv_transfer_pb2.OfferResponse]
     """Begins a save: says which of the blocks the store wants."""
     Commit: _grpc.UnaryUnaryMultiCallable[_kv_transfer_pb2.CommitRequest, _kv_transfer_pb2.CommitResponse]
@@ -61,6 +63,8 @@ class KvTransferServiceAsyncStub(KvTransferServiceStub):
     """Says where the store is."""
     Locate: _aio.UnaryUnaryMultiCallable[_kv_transfer_pb2.LocateRequest, _kv_transfer_pb2.LocateResponse]  # type: ignore[assignment]
     """Says where blocks can be read now, on this node or another, and marks them as recently used."""
+    Probe: _aio.UnaryUnaryMultiCallable[_kv_transfer_pb2.ProbeRequest, _kv_transfer_pb2.ProbeResponse]  # type: ignore[assignment]
+    """Says which of some blocks, consecutive or not, this store or any other has."""
     Offer: _aio.UnaryUnaryMultiCallable[_kv_transfer_pb2.OfferRequest, _kv_transfer_pb2.OfferResponse]  # type: ignore[assignment]
     """Begins a save: says which of the blocks the store wants."""
     Commit: _aio.UnaryUnaryMultiCallable[_kv_transfer_pb2.CommitRequest, _kv_transfer_pb2.CommitResponse]  # type: ignore[assignment]
@@ -92,6 +96,14 @@ class KvTransferServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_kv_transfer_pb2.LocateResponse, _abc.Awaitable[_kv_transfer_pb2.LocateResponse]]:
         """Says where blocks can be read now, on this node or another, and marks them as recently used."""
+
+    @_abc_1.abstractmethod
+    def Probe(
+        self,
+        request: _kv_transfer_pb2.ProbeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kv_transfer_pb2.ProbeResponse, _abc.Awaitable[_kv_transfer_pb2.ProbeResponse]]:
+        """Says which of some blocks, consecutive or not, this store or any other has."""
 
     @_abc_1.abstractmethod
     def Offer(

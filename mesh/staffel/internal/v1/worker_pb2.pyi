@@ -60,6 +60,7 @@ class Card(_message.Message):
     SAMPLING_DEFAULTS_FIELD_NUMBER: _builtins.int
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
     TAKES_TOKEN_BYTES_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_BLOCK_COUNT_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.str
     """A random id for each start of the process. Other services key their state about it by this."""
     model: _builtins.str
@@ -88,6 +89,8 @@ class Card(_message.Message):
     """The most sequences that it runs at once. Release 0.1.0 gives 0."""
     takes_token_bytes: _builtins.bool
     """Whether it reads a prompt's `token_bytes`. Release 0.1.0 does not."""
+    snapshot_block_count: _builtins.int
+    """Blocks in a snapshot of its sliding windows or recurrent state; 0 if the model has neither."""
     @_builtins.property
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens that end an answer."""
@@ -115,10 +118,11 @@ class Card(_message.Message):
         sampling_defaults: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         max_sequences: _builtins.int = ...,
         takes_token_bytes: _builtins.bool = ...,
+        snapshot_block_count: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "block_tokens", b"block_tokens", "context_tokens", b"context_tokens", "device_type", b"device_type", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "layout", b"layout", "max_sequences", b"max_sequences", "model", b"model", "node", b"node", "numerics_id", b"numerics_id", "sampling_defaults", b"sampling_defaults", "takes_token_bytes", b"takes_token_bytes", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "block_tokens", b"block_tokens", "context_tokens", b"context_tokens", "device_type", b"device_type", "eos_token_ids", b"eos_token_ids", "fingerprint", b"fingerprint", "incarnation", b"incarnation", "layout", b"layout", "max_sequences", b"max_sequences", "model", b"model", "node", b"node", "numerics_id", b"numerics_id", "sampling_defaults", b"sampling_defaults", "snapshot_block_count", b"snapshot_block_count", "takes_token_bytes", b"takes_token_bytes", "tokenizer_digest", b"tokenizer_digest", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

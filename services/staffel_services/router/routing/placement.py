@@ -62,6 +62,7 @@ def overlap_of(worker: Worker, match: PrefixMatch) -> Overlap:
         else:
             break
         blocks += block_count
+    blocks = match.resumable_blocks(worker.card, blocks)
     return Overlap(pool_blocks * BLOCK_TOKENS, blocks * BLOCK_TOKENS, fetch_seconds)
 
 

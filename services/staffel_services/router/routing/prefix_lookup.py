@@ -14,7 +14,8 @@ from staffel.internal.v1.worker_pb2 import Card
 from staffel.net.endpoints import Role
 from staffel.runtime.peers import Peers
 from staffel.telemetry.tracing import trace_metadata
-from staffel_engine.kv.block_hash import BLOCK_TOKENS, index_key, root_hash
+from staffel_engine.kv.block_hash import BLOCK_TOKENS, KEY_BYTES, index_key, root_hash
+from staffel_engine.kv.snapshots import bounded_hash
 from staffel_engine.kv.tiers import Tier
 from staffel_services.router.routing.block_keys import BlockKeys
 from staffel_services.router.routing.prompt import Prompt
@@ -37,11 +38,28 @@ class PrefixMatch:
     """A prompt's longest cached prefix, and where its blocks are."""
 
     by_hash_space: dict[HashSpace, pb.LookupResponse] = field(default_factory=dict)
+    # For a model with a bounded KV group, where that group's blocks within the prefix are.
+    snapshots: dict[HashSpace, pb.LookupResponse] = field(default_factory=dict)
 
     def anywhere(self, card: Card) -> int:
         """Count the tokens cached anywhere, even in pools that this worker cannot read."""
         found = self.by_hash_space.get(hash_space_of(card), pb.LookupResponse())
-        return sum(run.block_count for run in found.runs) * BLOCK_TOKENS
+        return self.resumable_blocks(card, _block_count(found), anywhere=True) * BLOCK_TOKENS
+
+    def resumable_blocks(self, card: Card, most: int, anywhere: bool = False) -> int:
+        """Shorten a prefix to the last snapshot that this worker can load, if it needs one."""
+        if not (depth := card.snapshot_block_count):
+            return most
+        found = self.snapshots.get(hash_space_of(card), pb.LookupResponse())
+        is_reachable = [anywhere or _tier_for(card, location) for location in found.locations]
+        best = start = end = 0  # the blocks from start to end are all reachable
+        for run in found.runs:
+            end += run.block_count
+            if not any(is_reachable[location] for location in run.locations):
+                start = end
+            elif start == 0 or min(end, most) - start >= depth:
+                best = min(end, most)
+        return best
 
     def reachable_runs(self, card: Card) -> Iterator[tuple[Tier, int]]:
         """Yield the runs of blocks that this worker can load, each with its nearest tier."""
@@ -53,10 +71,18 @@ class PrefixMatch:
             yield min(reachable), run.block_count
 
 
+def _block_count(found: pb.LookupResponse) -> int:
+    return sum(run.block_count for run in found.runs)
+
+
 def _tier_for(card: Card, location: pb.Location) -> Tier:
     if location.tier == pb.TIER_POOL:
         return Tier.POOL if location.incarnation == card.incarnation else Tier.NONE
     return Tier(location.tier) if location.node == card.node else Tier.PEER
+
+
+async def _ask(index: "CacheIndexServiceAsyncStub", request: pb.LookupRequest) -> pb.LookupResponse:
+    return await index.Lookup(request, timeout=_LOOKUP_SECONDS, metadata=trace_metadata())
 
 
 class PrefixLookup:
@@ -75,13 +101,10 @@ class PrefixLookup:
     async def look_up(self, cards: Iterable[Card]) -> PrefixMatch:
         match = PrefixMatch()
         with suppress(grpc.RpcError):
-            for hash_space in set(map(hash_space_of, cards)):
+            for hash_space, card in {hash_space_of(card): card for card in cards}.items():
                 if (keys := self._keys_for(hash_space)) and (index := self._index(keys)):
-                    match.by_hash_space[hash_space] = await index.Lookup(
-                        pb.LookupRequest(keys=keys),
-                        timeout=_LOOKUP_SECONDS,
-                        metadata=trace_metadata(),
-                    )
+                    match.by_hash_space[hash_space] = await _ask(index, pb.LookupRequest(keys=keys))
+                    await self._add_snapshots(match, card, index)
         return match
 
     async def claim(self, cards: list[Card], tokens_per_second: float) -> PrefixMatch:
@@ -97,7 +120,10 @@ class PrefixLookup:
             async with asyncio.timeout(_LOOKUP_SECONDS) as silence:
                 async for response in call:
                     if response.HasField("result"):
-                        return PrefixMatch({hash_space: response.result})
+                        silence.reschedule(None)
+                        match = PrefixMatch({hash_space: response.result})
+                        await self._add_snapshots(match, cards[0], index)
+                        return match
                     seconds = response.awaited_block_count * BLOCK_TOKENS / tokens_per_second
                     silence.reschedule(loop.time() + _CLAIM_GRACE_SECONDS + seconds)
                     has_answered = True
@@ -108,6 +134,15 @@ class PrefixLookup:
         """Drop the claim, once the prompt has been computed or will not be."""
         if self._claim:
             self._claim.cancel()
+
+    async def _add_snapshots(
+        self, match: PrefixMatch, card: Card, index: "CacheIndexServiceAsyncStub"
+    ) -> None:
+        hash_space = hash_space_of(card)
+        if card.snapshot_block_count and (count := _block_count(match.by_hash_space[hash_space])):
+            keys = bounded_hash(self._keys_for(hash_space)[: count * KEY_BYTES])
+            request = pb.LookupRequest(keys=keys, with_gaps=True)
+            match.snapshots[hash_space] = await _ask(index, request)
 
     def _keys_for(self, hash_space: HashSpace) -> bytes:
         if hash_space not in self._keys:

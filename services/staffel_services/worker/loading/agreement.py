@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import astuple
+from dataclasses import asdict, replace
 
 from staffel.errors import StartupError
 from staffel_engine.contracts.step import Capacity
@@ -38,4 +38,6 @@ def require_same(group: RankGroup, traits: Mapping[str, object]) -> None:
 
 
 def min_capacity(group: RankGroup, capacity: Capacity) -> Capacity:
-    return Capacity(*map(min, zip(*group.share(astuple(capacity)), strict=True)))
+    sizes = {name: size for name, size in asdict(capacity).items() if name != "bounded"}
+    shared = group.share(sizes)
+    return replace(capacity, **{name: min(each[name] for each in shared) for name in sizes})

@@ -16,10 +16,12 @@ from staffel.settings.schema import WorkerSettings
 from staffel_engine.checkpoint.checkpoint import Checkpoint
 from staffel_engine.checkpoint.fingerprint import fingerprint
 from staffel_engine.config.errors import CheckpointError
-from staffel_engine.config.footprint import PACKED_BYTES, break_even_tokens, footprint
+from staffel_engine.config.footprint import PACKED_BYTES, break_even_tokens, footprint, rope_bytes
+from staffel_engine.config.kv_groups import kv_groups
 from staffel_engine.config.layout import Layout, Shard
 from staffel_engine.config.sampling_defaults import read_sampling_defaults
 from staffel_engine.contracts.step import Capacity
+from staffel_engine.kv.snapshots import FULL_GROUP
 from staffel_engine.runner.model_runner import ModelRunner
 from staffel_engine.runner.rank_group import RankGroup
 from staffel_engine.runner.ranks import Leader, Rank
@@ -34,7 +36,12 @@ from staffel_services.worker.loading.core_board import CoreBoard
 from staffel_services.worker.loading.gpu import Gpu, GpuMeter, choose_gpu
 from staffel_services.worker.loading.rank_process import exit_rank, ranks_on_this_host
 from staffel_services.worker.loading.shared_weights import SharedWeights
-from staffel_services.worker.loading.sizing import CPU_DEFAULTS, choose_capacity, gpu_defaults
+from staffel_services.worker.loading.sizing import (
+    CPU_DEFAULTS,
+    bounded_sizes,
+    choose_capacity,
+    gpu_defaults,
+)
 from staffel_services.worker.worker import LoadedModel
 
 log = logging.getLogger(__name__)
@@ -100,15 +107,20 @@ def _load(settings: WorkerSettings) -> _Loaded:
         if group:
             traits = {"layout": str(layout), "kernels": kernels.numerics_id}
             require_same(group, traits | {"config or tensors": checkpoint.structure_digest()})
+        context_tokens = checkpoint.config.context_tokens
         capacity = choose_capacity(
             settings,
-            checkpoint.config.context_tokens,
-            footprint(shard, _value_bytes(checkpoint, kernels, gpu)).held_bytes,
-            shard.cache_shape.block_bytes,
+            context_tokens,
+            footprint(shard, _value_bytes(checkpoint, kernels, gpu)).held_bytes
+            + rope_bytes(
+                checkpoint.config, min(context_tokens, settings.max_model_len or context_tokens)
+            ),
+            kv_groups(shard)[FULL_GROUP].block_bytes,
             gpu.memory_bytes() if gpu else (settings.memory_bytes or free_memory()) // sharers,
             gpu_defaults(gpu.total_bytes) if gpu else CPU_DEFAULTS,
             checkpoint.config.vocab_size,
             gathers_logits=shard.is_last_stage and len(shard.vocab) < checkpoint.config.vocab_size,
+            bounded=bounded_sizes(shard),
         )
     if group:
         capacity = min_capacity(group, capacity)

@@ -17,8 +17,9 @@ from staffel.internal.v1 import kv_transfer_pb2 as pb
 from staffel.telemetry.metrics import REGISTRY
 from staffel.telemetry.tracing import remote_span, trace_metadata
 from staffel_engine.contracts.step import Runner
-from staffel_engine.contracts.store import MAX_SAVE_BLOCKS, Copy, Fetch, Fetched, Save, Touch
+from staffel_engine.contracts.store import MAX_SAVE_BLOCKS, Copy, Fetch, Fetched, Probe, Save, Touch
 from staffel_engine.kv.tiers import Tier
+from staffel_kernels.interface.blocks import BlockCopier
 from staffel_services.worker.store.block_file import header_of
 from staffel_services.worker.store.copy_threads import CopyThreads, split
 from staffel_services.worker.store.fetch_meter import FetchMeter
@@ -65,7 +66,7 @@ class StoreClient:
 
     def __init__(self, finder: StoreFinder, runner: Runner) -> None:
         self.fault = ""  # why the last call failed, if it did
-        self.meter = FetchMeter()
+        self.meters = [FetchMeter() for _ in runner.blocks]  # blocks differ in size by KV group
         self._finder = finder
         self._runner = runner
         self._threads = CopyThreads()
@@ -92,8 +93,19 @@ class StoreClient:
 
     def touch(self, touch: Touch) -> None:
         with self._attempt():
-            request = pb.VisitRequest(block_hashes=touch.block_hashes, session=touch.session)
+            request = pb.VisitRequest(
+                block_hashes=touch.block_hashes,
+                session=touch.session,
+                are_snapshots=touch.are_snapshots,
+            )
             self._connect().stub.Visit(request, timeout=CALL_SECONDS)
+
+    def probe(self, probe: Probe) -> frozenset[bytes]:
+        with self._attempt():
+            request = pb.ProbeRequest(block_hashes=b"".join(probe.block_hashes))
+            answer = self._connect().stub.Probe(request, timeout=CALL_SECONDS)
+            return frozenset(compress(probe.block_hashes, answer.is_stored))
+        return frozenset()
 
     def _fetch(self, link: StoreLink, fetch: Fetch, progress: _Progress) -> bool:
         """Locate and read the blocks that are left. False if a source failed: a retry may help."""
@@ -112,7 +124,8 @@ class StoreClient:
                 link.stub.Discard(discard, timeout=CALL_SECONDS)
                 return False
             if len(progress.tiers) < source_end:
-                if self.meter.is_worth_it((Tier(source.tier), source.node), fetch.compute_seconds):
+                origin = Tier(source.tier), source.node
+                if self.meters[fetch.group].is_worth_it(origin, fetch.compute_seconds):
                     return False
                 request = pb.LocateRequest(block_hashes=_missing_hashes(fetch, progress))
                 skipped = link.stub.Locate(request, timeout=CALL_SECONDS).sources
@@ -127,8 +140,9 @@ class StoreClient:
 
         It stops early if the source is too slow or unreachable. Returns False at a bad block.
         """
-        origin, block_bytes = (Tier(source.tier), source.node), self._runner.block_bytes
-        if not self.meter.is_worth_it(origin, fetch.compute_seconds):
+        copier, meter = self._runner.blocks[fetch.group], self.meters[fetch.group]
+        origin, block_bytes = (Tier(source.tier), source.node), copier.block_bytes
+        if not meter.is_worth_it(origin, fetch.compute_seconds):
             return True
         span = range(len(tiers), len(tiers) + source.block_count)
         parts = (
@@ -137,8 +151,8 @@ class StoreClient:
 
         def read(part: slice) -> tuple[int, bool]:
             files = link.read(source, bulk_port, fetch.block_hashes[part])
-            with SourceReader(files, origin, fetch, part.start, self.meter, len(parts)) as reader:
-                count = self._runner.blocks.write_blocks(fetch.pages[part], reader.fill)
+            with SourceReader(files, origin, fetch, part.start, meter, len(parts)) as reader:
+                count = copier.write_blocks(fetch.pages[part], reader.fill)
             return count, reader.met_bad_block
 
         for part, (count, met_bad_block) in zip(parts, self._threads.run(read, parts), strict=True):
@@ -153,24 +167,29 @@ class StoreClient:
         answer = link.stub.Offer(offer, timeout=CALL_SECONDS, metadata=trace_metadata())
         wanted = list(compress(zip(save.block_hashes, save.pages, strict=True), answer.wanted))
         for first in range(0, len(wanted), MAX_SAVE_BLOCKS):
-            self._write(link, answer.bulk_port, dict(wanted[first : first + MAX_SAVE_BLOCKS]))
+            batch = dict(wanted[first : first + MAX_SAVE_BLOCKS])
+            self._write(link, answer.bulk_port, self._runner.blocks[save.group], batch)
         return len(wanted)
 
-    def _write(self, link: StoreLink, bulk_port: int, pages_by_hash: Mapping[bytes, int]) -> None:
+    def _write(
+        self,
+        link: StoreLink,
+        bulk_port: int,
+        copier: BlockCopier,
+        pages_by_hash: Mapping[bytes, int],
+    ) -> None:
         block_hashes, pages = list(pages_by_hash), list(pages_by_hash.values())
 
         def stage(part: slice) -> None:
-            blocks = zip(
-                block_hashes[part], self._runner.blocks.read_blocks(pages[part]), strict=True
-            )
+            blocks = zip(block_hashes[part], copier.read_blocks(pages[part]), strict=True)
             files = ((memoryview(header_of(*pair)), pair[1]) for pair in blocks)
             link.stage(bulk_port, writer, block_hashes[part], files)
 
         with link.writer(block_hashes) as writer:
-            self._threads.run(stage, split(range(len(pages)), self._runner.block_bytes))
+            self._threads.run(stage, split(range(len(pages)), copier.block_bytes))
         commit = pb.CommitRequest(block_hashes=block_hashes, writer=writer)
         link.stub.Commit(commit, timeout=CALL_SECONDS, metadata=trace_metadata())
-        _SAVED_BYTES.inc(len(pages) * self._runner.block_bytes)
+        _SAVED_BYTES.inc(len(pages) * copier.block_bytes)
 
     @contextmanager
     def _span(self, name: str, copy: Copy) -> Iterator[dict[str, int]]:
