@@ -10,8 +10,8 @@ from torch import Tensor
 from staffel_kernels import PAGE_TOKENS
 from staffel_kernels.interface.batch import Batch, Rows
 from staffel_kernels.interface.blocks import fill_from
-from staffel_kernels.interface.caches import Cache, KvCache
-from staffel_kernels.interface.shapes import AttentionShape
+from staffel_kernels.interface.caches import Cache
+from staffel_kernels.interface.shapes import NO_SLOT, CacheShape
 
 SPARE_ROWS = 2
 NO_PAGE = 2**30
@@ -46,7 +46,7 @@ def random_cos_sin_cache(position_count: int, head_size: int) -> Tensor:
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
-def poison_pages(cache: KvCache, shape: AttentionShape, page_count: int) -> None:
+def poison_pages(cache: Cache, shape: CacheShape, page_count: int) -> None:
     write_blocks(cache, dict.fromkeys(range(page_count), b"\xff" * shape.block_bytes))
 
 
@@ -73,7 +73,7 @@ class Chunk:
 
 
 def batch_of(chunks: Sequence[Chunk], token_ids: Sequence[int] = ()) -> Batch:
-    """A step that asks for the logits of every row."""
+    """A step that asks for the logits of every row. Tokens in a page of -1 get NO_SLOT."""
     tokens = [(chunk.pages, position) for chunk in chunks for position in chunk.positions]
     width = max(len(chunk.pages) for chunk in chunks)
     return Batch(
@@ -83,7 +83,10 @@ def batch_of(chunks: Sequence[Chunk], token_ids: Sequence[int] = ()) -> Batch:
         token_ids=int32(token_ids),
         positions=int32([position for _, position in tokens]),
         slots=int32(
-            [pages[p // PAGE_TOKENS] * PAGE_TOKENS + p % PAGE_TOKENS for pages, p in tokens]
+            [
+                max(pages[p // PAGE_TOKENS] * PAGE_TOKENS + p % PAGE_TOKENS, NO_SLOT)
+                for pages, p in tokens
+            ]
         ),
         sequence_starts=int32([0, *accumulate(len(chunk.positions) for chunk in chunks)]),
         batch_slots=int32([chunk.batch_slot for chunk in chunks]),

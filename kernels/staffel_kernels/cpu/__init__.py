@@ -14,18 +14,35 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
-from staffel_kernels.cpu.arguments import NO_ROWS, checked, indices_field, rows_field
+from staffel_kernels.cpu.arguments import (
+    FUNCTION_NUMBERS,
+    NO_ROWS,
+    checked,
+    indices_field,
+    rows_field,
+)
 from staffel_kernels.cpu.attention import CpuKvCache, CpuLatentCache
 from staffel_kernels.cpu.experts import CpuExperts, route
+from staffel_kernels.cpu.indexer import CpuIndexerCache
 from staffel_kernels.cpu.launcher import Launcher
 from staffel_kernels.cpu.library import has_bf16_dot, instruction_sets
 from staffel_kernels.cpu.matrices import Bf16Form, CpuHeadMatrices, CpuMatrix, CpuSwiGlu, Packer
 from staffel_kernels.cpu.memory import WeightArena, WeightMemory
+from staffel_kernels.cpu.recurrent import CpuRecurrentCache
 from staffel_kernels.cpu.sampling import sample
 from staffel_kernels.interface.batch import Batch, Rows, for_groups
 from staffel_kernels.interface.host_graph_runner import HostGraphRunner
 from staffel_kernels.interface.sampling import Sampled, SamplingMetadata
-from staffel_kernels.interface.shapes import AttentionShape, LatentShape, Routing
+from staffel_kernels.interface.shapes import (
+    SILU,
+    Activation,
+    AttentionShape,
+    GateFunction,
+    IndexerShape,
+    LatentShape,
+    RecurrentShape,
+    Routing,
+)
 from staffel_kernels.interface.weights import ExpertWeights, TopK
 
 __all__ = ["CpuKernels", "has_bf16_dot", "instruction_sets"]
@@ -89,22 +106,34 @@ class CpuKernels:
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> CpuMatrix:
         return CpuMatrix(self._packer, weight, bias)
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> CpuSwiGlu:
-        return CpuSwiGlu(self._packer, gate, up)
+    def swiglu(self, gate: Tensor, up: Tensor, activation: Activation = SILU) -> CpuSwiGlu:
+        return CpuSwiGlu(self._packer, gate, up, activation)
 
     def head_matrices(self, weights: Tensor) -> CpuHeadMatrices:
         return CpuHeadMatrices(self._packer, weights)
 
     def experts(
-        self, weights: Iterable[ExpertWeights], first: int = 0, total: int = 0
+        self,
+        weights: Iterable[ExpertWeights],
+        first: int = 0,
+        total: int = 0,
+        activation: Activation = SILU,
     ) -> CpuExperts:
-        return CpuExperts(self._packer, weights, first)
+        return CpuExperts(self._packer, weights, first, activation)
 
     def latent_cache(self, shape: LatentShape, page_count: int) -> CpuLatentCache:
         return CpuLatentCache(self._launcher, shape, page_count)
 
     def kv_cache(self, shape: AttentionShape, page_count: int) -> CpuKvCache:
         return CpuKvCache(self._launcher, shape, page_count)
+
+    def indexer_cache(self, shape: IndexerShape, page_count: int) -> CpuIndexerCache:
+        return CpuIndexerCache(self._launcher, shape, page_count)
+
+    def recurrent_cache(
+        self, shape: RecurrentShape, page_count: int, slot_count: int
+    ) -> CpuRecurrentCache:
+        return CpuRecurrentCache(self._launcher, shape, page_count, slot_count)
 
     def add_rms_norm(
         self,
@@ -114,6 +143,7 @@ class CpuKernels:
         weight: Tensor,
         eps: float,
         delta_scale: float = 1,
+        sum_scale: float = 1,
     ) -> None:
         width = out.values.shape[-1]
         self._launcher.launch(
@@ -124,6 +154,7 @@ class CpuKernels:
             weight=checked("weight", weight, torch.float32, width),
             eps=float(eps),
             delta_scale=float(delta_scale),
+            sum_scale=float(sum_scale),
         )
 
     def norm_heads(self, x: Rows, weights: Tensor, eps: float) -> None:
@@ -137,8 +168,46 @@ class CpuKernels:
             eps=float(eps),
         )
 
-    def route(self, topk: TopK, logits: Rows, bias: Tensor | None, routing: Routing) -> None:
-        route(self._launcher, topk, logits, bias, routing)
+    def sum_squares(self, out: Rows, x: Rows, scale: float) -> None:
+        self._launcher.launch(
+            "sum_squares",
+            out=rows_field("out", out, 1),
+            x=rows_field("x", x, x.values.shape[-1]),
+            scale=float(scale),
+        )
+
+    def norm_rows(self, x: Rows, mean_squares: Rows, weight: Tensor, eps: float) -> None:
+        width = x.values.shape[-1]
+        self._launcher.launch(
+            "norm_rows",
+            x=rows_field("x", x, width),
+            mean_squares=rows_field("mean_squares", mean_squares, 1),
+            weight=checked("weight", weight, torch.float32, width),
+            eps=float(eps),
+        )
+
+    def gate(self, x: Rows, gates: Rows, function: GateFunction) -> None:
+        width = x.values.shape[-1]
+        self._launcher.launch(
+            "gate",
+            x=rows_field("x", x, width),
+            gates=rows_field("gates", gates, 1 if gates.values.shape[-1] == 1 else width),
+            function=FUNCTION_NUMBERS[function],
+        )
+
+    def soft_cap(self, logits: Rows, cap: float) -> None:
+        field = rows_field("logits", logits, logits.values.shape[-1])
+        self._launcher.launch("soft_cap", logits=field, cap=float(cap))
+
+    def route(
+        self,
+        topk: TopK,
+        logits: Rows,
+        bias: Tensor | None,
+        routing: Routing,
+        scales: Tensor | None = None,
+    ) -> None:
+        route(self._launcher, topk, logits, bias, routing, scales)
 
     def gather_rows(self, out: Rows, x: Rows, indices: Tensor) -> None:
         width = out.values.shape[-1]

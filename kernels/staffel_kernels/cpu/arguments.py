@@ -1,4 +1,4 @@
-"""Checks what goes to C, and lays it out as the structs of native/kernel.h."""
+"""Checks what goes to C, and lays it out as the structs in native/."""
 
 import struct
 from array import array
@@ -8,7 +8,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from staffel_kernels.interface.batch import Rows
+from staffel_kernels.interface.batch import Batch, Rows
+from staffel_kernels.interface.shapes import Activation
 
 # A tensor or array stands for its address, None for NULL, and a tuple for a nested struct.
 Field: TypeAlias = (
@@ -16,6 +17,8 @@ Field: TypeAlias = (
 )
 
 NO_ROWS: Field = (None, None, 0, 0)
+NO_SELECTION: Field = (None, 0, 0)
+FUNCTION_NUMBERS = {"silu": 0, "gelu": 1, "sigmoid": 2, "clamped": 3}  # of vector/activations.h
 
 
 class Structs:
@@ -55,6 +58,12 @@ def checked(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int | None) -
     return tensor
 
 
+def checked_index(name: str, index: int, count: int) -> int:
+    if not 0 <= index < count:
+        raise ValueError(f"{name} {index} is out of range")
+    return index
+
+
 def rows_field(name: str, rows: Rows, width: int) -> Field:
     values = checked(name, rows.values, torch.float32, None, width)
     return (values, checked(f"{name}.count", rows.count, torch.int32), len(values), width)
@@ -62,3 +71,36 @@ def rows_field(name: str, rows: Rows, width: int) -> Field:
 
 def indices_field(name: str, indices: Tensor) -> Field:
     return (checked(name, indices, torch.int32, None), len(indices))
+
+
+def activation_field(activation: Activation) -> Field:
+    return FUNCTION_NUMBERS[activation.function], float(activation.alpha), float(activation.limit)
+
+
+def selection_field(selected: Tensor, top_k: int | None = None) -> Field:
+    if checked("selected", selected, torch.int32, None, top_k).numel() == 0:
+        raise ValueError("selected must have room for a token")
+    return (selected, *selected.shape)
+
+
+def sequences_field(batch: Batch) -> Field:
+    return (
+        checked("sequence_count", batch.sequence_count, torch.int32),
+        indices_field("sequence_starts", batch.sequence_starts),
+        indices_field("positions", batch.positions),
+        checked("page_table", batch.page_table, torch.int32, None, None),
+        *batch.page_table.shape,
+    )
+
+
+def rope_field(cos_sin_cache: Tensor | None, head_size: int, batch: Batch) -> Field:
+    positions = indices_field("positions", batch.positions)
+    if cos_sin_cache is None:
+        return None, 0, 0, positions
+    position_count, size = checked("cos_sin_cache", cos_sin_cache, torch.float32, None, None).shape
+    if size % 2 or size > head_size or position_count == 0:
+        raise ValueError(
+            f"cos_sin_cache must have positions and an even size of at most {head_size}, not "
+            f"shape {list(cos_sin_cache.shape)}"
+        )
+    return cos_sin_cache, position_count, size, positions

@@ -8,7 +8,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from staffel_kernels import PAGE_TOKENS
-from staffel_kernels.cpu.arguments import NO_ROWS, Field, checked, indices_field, pack, rows_field
+from staffel_kernels.cpu.arguments import (
+    NO_ROWS,
+    NO_SELECTION,
+    Field,
+    checked,
+    checked_index,
+    indices_field,
+    pack,
+    rope_field,
+    rows_field,
+    selection_field,
+    sequences_field,
+)
 from staffel_kernels.cpu.launcher import Launcher
 from staffel_kernels.cpu.library import load_library
 from staffel_kernels.cpu.memory import reserve
@@ -36,8 +48,8 @@ class _Pages:
         if min(layers, shape.head_count, kv_heads, value_size, page_count) < 1:
             raise ValueError(f"a cache of {page_count} pages of {shape} is empty")
         self._rope_size = key_size - value_size or key_size
-        if self._rope_size % 2 or shape.head_count % kv_heads:
-            raise ValueError(f"{shape} needs an even size to rotate and equal groups of heads")
+        if shape.head_count % kv_heads:
+            raise ValueError(f"{shape} needs equal groups of heads")
         self._launcher = launcher
         self._shape = shape
         self._page_count = page_count
@@ -51,35 +63,40 @@ class _Pages:
         self._struct = array("Q", pack(self._cache))
         self.blocks = DirectCopier(shape.block_bytes, self._read_block, self._write_block)
 
-    def _store(self, layer: int, rows: Field, cos_sin_cache: Tensor, batch: Batch) -> None:
+    def _store(self, layer: int, rows: Field, cos_sin_cache: Tensor | None, batch: Batch) -> None:
         self._launcher.launch(
             "rotate_and_store",
             cache=self._cache,
-            layer=self._checked_layer(layer),
+            layer=checked_index("layer", layer, self._shape.layer_count),
             head_count=self._shape.head_count,
             rows=rows,
-            cos_sin_cache=checked(
-                "cos_sin_cache", cos_sin_cache, torch.float32, None, self._rope_size
-            ),
-            position_count=len(cos_sin_cache),
-            positions=indices_field("positions", batch.positions),
+            rope=rope_field(cos_sin_cache, self._rope_size, batch),
             slots=indices_field("slots", batch.slots),
         )
 
-    def _attend(self, layer: int, rows: Field, scale: float, batch: Batch) -> None:
+    def _attend(
+        self,
+        layer: int,
+        rows: Field,
+        scale: float,
+        batch: Batch,
+        *,
+        window: int = 0,
+        sinks: Tensor | None = None,
+        selection: Field = NO_SELECTION,
+    ) -> None:
+        head_count = self._shape.head_count
         self._launcher.launch(
             "attend",
             cache=self._cache,
-            layer=self._checked_layer(layer),
-            head_count=self._shape.head_count,
+            layer=checked_index("layer", layer, self._shape.layer_count),
+            head_count=head_count,
             rows=rows,
             scale=float(scale),
-            sequence_count=checked("sequence_count", batch.sequence_count, torch.int32),
-            sequence_starts=indices_field("sequence_starts", batch.sequence_starts),
-            positions=indices_field("positions", batch.positions),
-            page_table=checked("page_table", batch.page_table, torch.int32, None, None),
-            table_height=batch.page_table.shape[0],
-            table_width=batch.page_table.shape[1],
+            sequences=sequences_field(batch),
+            window=window,
+            sinks=None if sinks is None else checked("sinks", sinks, torch.float32, head_count),
+            selection=selection,
         )
 
     def _read_block(self, page: int, block: memoryview) -> None:
@@ -90,14 +107,8 @@ class _Pages:
         data = self._checked_block(page, block)
         load_library().staffel_write_block(self._struct.buffer_info()[0], page, data.ctypes.data)
 
-    def _checked_layer(self, layer: int) -> int:
-        if not 0 <= layer < self._shape.layer_count:
-            raise ValueError(f"layer {layer} is out of range")
-        return layer
-
     def _checked_block(self, page: int, block: memoryview) -> NDArray[np.uint8]:
-        if not 0 <= page < self._page_count:
-            raise ValueError(f"page {page} is out of range")
+        checked_index("page", page, self._page_count)
         return np.frombuffer(block, dtype=np.uint8)
 
 
@@ -107,14 +118,30 @@ class CpuKvCache(_Pages):
         super().__init__(launcher, shape, page_count, shape.kv_head_count, size, size)
         self._qkv_width = (shape.head_count + 2 * shape.kv_head_count) * size
         self._out_width = shape.head_count * size
+        if shape.window < 0:
+            raise ValueError(f"{shape} has a negative window")
+        self._window = shape.window
 
-    def rotate_and_store(self, layer: int, qkv: Rows, cos_sin_cache: Tensor, batch: Batch) -> None:
-        rows = rows_field("qkv", qkv, self._qkv_width), NO_ROWS, NO_ROWS
-        self._store(layer, rows, cos_sin_cache, batch)
+    def rotate_and_store(
+        self, layer: int, qkv: Rows, cos_sin_cache: Tensor | None, batch: Batch
+    ) -> None:
+        self._store(layer, (self._qkv(qkv), NO_ROWS, NO_ROWS), cos_sin_cache, batch)
 
-    def attend(self, layer: int, out: Rows, qkv: Rows, scale: float, batch: Batch) -> None:
-        rows = rows_field("out", out, self._out_width), rows_field("qkv", qkv, self._qkv_width)
-        self._attend(layer, (*rows, NO_ROWS), scale, batch)
+    def attend(
+        self,
+        layer: int,
+        out: Rows,
+        qkv: Rows,
+        scale: float,
+        batch: Batch,
+        sinks: Tensor | None = None,
+    ) -> None:
+        rows = rows_field("out", out, self._out_width), self._qkv(qkv), NO_ROWS
+        self._attend(layer, rows, scale, batch, window=self._window, sinks=sinks)
+
+    def _qkv(self, qkv: Rows) -> Field:
+        has_only_queries = qkv.values.shape[-1] == self._out_width
+        return rows_field("qkv", qkv, self._out_width if has_only_queries else self._qkv_width)
 
 
 class CpuLatentCache(_Pages):
@@ -131,14 +158,23 @@ class CpuLatentCache(_Pages):
         self._store(layer, (self._query_ropes(rows), latents, key_ropes), cos_sin_cache, batch)
 
     def attend(self, layer: int, out: Rows, rows: LatentRows, scale: float, batch: Batch) -> None:
-        width = self._shape.head_count * self._latent_size
-        fields = rows_field("out", out, width), rows_field("queries", rows.queries, width)
-        self._attend(layer, (*fields, self._query_ropes(rows)), scale, batch)
+        self._attend(layer, self._attended_rows(out, rows), scale, batch)
 
     def attend_unabsorbed(
         self, layer: int, out: Rows, heads: LatentHeads, scale: float, batch: Batch
     ) -> None:
         """`attend` leaves out no row, so that prefill and decode are bit-identical."""
+
+    def attend_selected(
+        self, layer: int, out: Rows, rows: LatentRows, scale: float, selected: Tensor, batch: Batch
+    ) -> None:
+        fields = self._attended_rows(out, rows)
+        self._attend(layer, fields, scale, batch, selection=selection_field(selected))
+
+    def _attended_rows(self, out: Rows, rows: LatentRows) -> Field:
+        width = self._shape.head_count * self._latent_size
+        fields = rows_field("out", out, width), rows_field("queries", rows.queries, width)
+        return (*fields, self._query_ropes(rows))
 
     def _query_ropes(self, rows: LatentRows) -> Field:
         width = self._shape.head_count * self._rope_size

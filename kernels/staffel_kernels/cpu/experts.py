@@ -5,16 +5,21 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from staffel_kernels.cpu.arguments import Structs, checked, rows_field
+from staffel_kernels.cpu.arguments import Field, Structs, activation_field, checked, rows_field
 from staffel_kernels.cpu.launcher import Launcher
-from staffel_kernels.cpu.matrices import Packer
+from staffel_kernels.cpu.matrices import Packer, Panels, bias_copy
 from staffel_kernels.interface.batch import Rows
-from staffel_kernels.interface.shapes import Routing
+from staffel_kernels.interface.shapes import Activation, Routing
 from staffel_kernels.interface.weights import ExpertWeights, TopK
 
 
 def route(
-    launcher: Launcher, topk: TopK, logits: Rows, bias: Tensor | None, routing: Routing
+    launcher: Launcher,
+    topk: TopK,
+    logits: Rows,
+    bias: Tensor | None,
+    routing: Routing,
+    scales: Tensor | None,
 ) -> None:
     expert_count = logits.values.shape[-1]
     if fault := routing.fault(expert_count):
@@ -26,6 +31,7 @@ def route(
         topk_weights=checked("topk.weights", topk.weights, torch.float32, *shape),
         logits=rows_field("logits", logits, expert_count),
         bias=None if bias is None else checked("bias", bias, torch.float32, expert_count),
+        scales=None if scales is None else checked("scales", scales, torch.float32, expert_count),
         top_k=routing.top_k,
         is_sigmoid=routing.scoring == "sigmoid",
         normalise=routing.normalise,
@@ -35,16 +41,28 @@ def route(
     )
 
 
+def _pack_expert(packer: Packer, weights: ExpertWeights) -> tuple[Panels, Panels, Field]:
+    """Return the gate and up projections, the down projection, and the biases of the two."""
+    gate_up, down = packer.pack(weights.gate, weights.up), packer.pack(weights.down)
+    if weights.biases is None:
+        return gate_up, down, (None, None)
+    gate_up_bias = torch.cat([bias_copy(bias, gate_up.output_count) for bias in weights.biases[:2]])
+    return gate_up, down, (gate_up_bias, bias_copy(weights.biases[2], down.output_count))
+
+
 class CpuExperts:
-    def __init__(self, packer: Packer, weights: Iterable[ExpertWeights], first: int) -> None:
-        experts = [(packer.pack(each.gate, each.up), packer.pack(each.down)) for each in weights]
-        shapes = {(up.output_count, up.input_count) for up, _ in experts}
-        shapes |= {(down.input_count, down.output_count) for _, down in experts}
+    def __init__(
+        self, packer: Packer, weights: Iterable[ExpertWeights], first: int, activation: Activation
+    ) -> None:
+        experts = [_pack_expert(packer, each) for each in weights]
+        shapes = {(up.output_count, up.input_count) for up, _, _ in experts}
+        shapes |= {(down.input_count, down.output_count) for _, down, _ in experts}
         if len(shapes) != 1:
             raise ValueError(f"experts must have one MLP size and width, not {sorted(shapes)}")
         [(self._mlp_size, self._width)] = shapes
         self._packer = packer
-        self._experts = Structs((gate_up.field, down.field) for gate_up, down in experts)
+        self._experts = Structs((up.field, down.field, biases) for up, down, biases in experts)
+        self._activation = activation
         self._numbers = range(first, first + len(experts))
 
     def forward(self, out: Rows, x: Rows, topk: TopK, *, add: bool = False) -> None:
@@ -61,6 +79,7 @@ class CpuExperts:
             expert_count=len(self._numbers),
             mlp_size=self._mlp_size,
             add=add,
+            activation=activation_field(self._activation),
             sorted=self._packer.scratch("sorted", topk_ids.numel(), self._width),
             gated=self._packer.scratch("gated", topk_ids.numel(), self._mlp_size),
         )

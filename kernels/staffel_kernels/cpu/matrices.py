@@ -9,12 +9,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from staffel_kernels.cpu.arguments import Field, Structs, checked, indices_field, rows_field
+from staffel_kernels.cpu.arguments import (
+    Field,
+    Structs,
+    activation_field,
+    checked,
+    indices_field,
+    rows_field,
+)
 from staffel_kernels.cpu.launcher import Launcher
 from staffel_kernels.cpu.library import load_library
 from staffel_kernels.cpu.memory import WeightMemory
 from staffel_kernels.interface.batch import Rows
-from staffel_kernels.interface.shapes import INT4_GROUP
+from staffel_kernels.interface.shapes import INT4_GROUP, SILU, Activation
 from staffel_kernels.interface.weights import Int4Weight
 
 _PANEL_COLUMNS = 32
@@ -59,7 +66,13 @@ class Packer:
         return self._pack_floats([w for w in weights if isinstance(w, Tensor)], may_pair)
 
     def matmul(
-        self, kernel: str, out: Rows, x: Rows, heads: Sequence[Panels], bias: Field = None
+        self,
+        kernel: str,
+        out: Rows,
+        x: Rows,
+        heads: Sequence[Panels],
+        bias: Field = None,
+        activation: Activation = SILU,
     ) -> None:
         panels = heads[0]
         x_field = rows_field("x", x, len(heads) * panels.input_count)
@@ -72,7 +85,13 @@ class Packer:
             x_field = pairs
         weights = Structs(head.field for head in heads)
         self.launcher.launch(
-            kernel, out=out_field, x=x_field, weights=weights, head_count=len(heads), bias=bias
+            kernel,
+            out=out_field,
+            x=x_field,
+            weights=weights,
+            head_count=len(heads),
+            bias=bias,
+            activation=activation_field(activation),
         )
 
     def _pack_floats(self, weights: Sequence[Tensor], may_pair: bool) -> Panels:
@@ -168,14 +187,16 @@ def _shape_and_type(weights: Sequence[Tensor]) -> tuple[torch.Size, torch.dtype]
     return weights[0].shape, torch.promote_types(weights[0].dtype, weights[-1].dtype)
 
 
+def bias_copy(bias: Tensor, output_count: int) -> Tensor:
+    copy = bias.detach().to(torch.float32, copy=True)
+    return checked("bias", copy, torch.float32, output_count)
+
+
 class CpuMatrix:
     def __init__(self, packer: Packer, weight: Tensor, bias: Tensor | None) -> None:
         self._packer = packer
         self._panels = packer.pack(weight, may_pair=True)
-        self._bias = None
-        if bias is not None:
-            copy = bias.detach().to(torch.float32, copy=True)
-            self._bias = checked("bias", copy, torch.float32, self._panels.output_count)
+        self._bias = None if bias is None else bias_copy(bias, self._panels.output_count)
 
     def matmul(self, out: Rows, x: Rows) -> None:
         self._packer.matmul("linear", out, x, [self._panels], self._bias)
@@ -193,12 +214,13 @@ class CpuMatrix:
 
 
 class CpuSwiGlu:
-    def __init__(self, packer: Packer, gate: Tensor, up: Tensor) -> None:
+    def __init__(self, packer: Packer, gate: Tensor, up: Tensor, activation: Activation) -> None:
+        self._activation = activation
         self._packer = packer
         self._panels = packer.pack(gate, up, may_pair=True)
 
     def matmul(self, out: Rows, x: Rows) -> None:
-        self._packer.matmul("swiglu", out, x, [self._panels])
+        self._packer.matmul("swiglu", out, x, [self._panels], activation=self._activation)
 
 
 class CpuHeadMatrices:

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from staffel_kernels.cpu import CpuKernels
-from staffel_kernels.interface.shapes import Routing
+from staffel_kernels.interface.shapes import SILU, Activation, Routing
 from staffel_kernels.interface.weights import ExpertWeights, Int4Weight, TopK
 from staffel_kernels.reference import ReferenceKernels
 from staffel_kernels.reference.experts import widen
@@ -20,10 +20,10 @@ ROUTINGS = [
 ]
 
 
-def route(kernels, logits, bias, routing):
+def route(kernels, logits, bias, routing, scales=None):
     shape = len(logits) + SPARE_ROWS, routing.top_k
     topk = TopK(torch.full(shape, -1, dtype=torch.int32), torch.full(shape, torch.nan))
-    kernels.route(topk, rows_of(logits), bias, routing)
+    kernels.route(topk, rows_of(logits), bias, routing, scales)
     assert (topk.ids[len(logits) :] == -1).all()
     return topk
 
@@ -37,9 +37,10 @@ def bf16(outputs, inputs):
     return (torch.randn(outputs, inputs) / 4).bfloat16()
 
 
-def mix(kernels, weights, first, x, topk, base=None):
+def mix(kernels, weights, first, x, topk, base=None, activation=SILU):
     out = poisoned(*x.shape) if base is None else rows_of(base)
-    kernels.experts(weights, first).forward(out, rows_of(x), topk, add=base is not None)
+    experts = kernels.experts(weights, first, activation=activation)
+    experts.forward(out, rows_of(x), topk, add=base is not None)
     return live(out)
 
 
@@ -50,6 +51,13 @@ def test_routing(kernels, expert_count, routing, has_bias):
     logits[0] = 0  # all tie
     bias = torch.randn(expert_count) / 4 if has_bias else None
     actual, expected = (route(k, logits, bias, routing) for k in (kernels, ReferenceKernels()))
+    assert torch.equal(actual.ids, expected.ids)
+    assert_close(actual.weights, expected.weights, equal_nan=True)
+
+
+def test_routing_with_a_scale_for_each_expert(kernels):
+    arguments = torch.randn(19, 33), None, Routing(4, "softmax", True, 1.5), torch.randn(33)
+    actual, expected = (route(k, *arguments) for k in (kernels, ReferenceKernels()))
     assert torch.equal(actual.ids, expected.ids)
     assert_close(actual.weights, expected.weights, equal_nan=True)
 
@@ -77,11 +85,31 @@ def test_experts(kernels, row_count, make, width, mlp_size, held):
         assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("activation", [Activation("gelu"), Activation("clamped", 1.702, 1.5)])
+@pytest.mark.parametrize(("make", "width", "mlp_size"), [(bf16, 37, 19), (int4, 96, 32)])
+def test_experts_with_biases_and_other_activations(kernels, activation, make, width, mlp_size):
+    shapes = [(mlp_size, width), (mlp_size, width), (width, mlp_size)]
+    weights = [
+        ExpertWeights(
+            *(make(*shape) for shape in shapes),
+            biases=dtype and tuple(torch.randn(outputs).to(dtype) for outputs, _ in shapes),
+        )
+        for dtype in (torch.bfloat16, torch.float16, None, torch.float32)
+    ]
+    x = torch.randn(71, width)
+    topk = route(kernels, torch.randn(71, 5), None, Routing(3, "softmax", True))
+    actual, expected = (
+        mix(backend, weights, 1, x, topk, activation=activation)
+        for backend in (kernels, ReferenceKernels())
+    )
+    assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
 @pytest.mark.parametrize("scales", [torch.bfloat16, torch.float16, torch.float32])
 def test_int4_gives_the_bits_of_its_widened_weights(kernels, scales):
     shapes = [(64, 96), (64, 96), (96, 64)]
     packed = [ExpertWeights(*(int4(*shape, scales) for shape in shapes)) for _ in range(3)]
-    widened = [ExpertWeights(*map(widen, vars(expert).values())) for expert in packed]
+    widened = [ExpertWeights(*map(widen, (each.gate, each.up, each.down))) for each in packed]
     x = torch.randn(23, 96)
     topk = route(kernels, torch.randn(23, 3), None, Routing(2, "sigmoid", True))
     assert same_bits(mix(kernels, packed, 0, x, topk), mix(kernels, widened, 0, x, topk))
@@ -95,6 +123,8 @@ def test_what_does_not_fit_is_refused():
         kernels.experts([ExpertWeights(bf16(4, 8), bf16(4, 8), bf16(8, 5))])
     with pytest.raises(ValueError, match="both be INT4"):
         kernels.experts([ExpertWeights(int4(32, 32), bf16(32, 32), bf16(32, 32))])
+    with pytest.raises(ValueError, match="bias must be"):
+        kernels.experts([ExpertWeights(bf16(4, 8), bf16(4, 8), bf16(8, 4), (torch.ones(4),) * 3)])
     short = Int4Weight(int4(32, 32).words, int4(32, 64).scales)
     with pytest.raises(ValueError, match="words must be"):
         kernels.experts([ExpertWeights(short, short, short)])

@@ -91,8 +91,20 @@ def test_add_rms_norm(kernels: CpuKernels, has_delta: bool) -> None:
         results = []
         for backend in (kernels, REFERENCE):
             out, residual = poisoned(count, width), rows_of(start)
-            backend.add_rms_norm(out, residual, delta, weight, 0.01)
+            backend.add_rms_norm(out, residual, delta, weight, 0.01, 0.7, 1.3)
             results.append((live(out), live(residual)))
+        assert_close(*results)
+
+
+def test_a_norm_in_two_kernels(kernels: CpuKernels) -> None:
+    for count, width in [(0, 8), (1, 1), (3, 15), (37, 131)]:
+        start, weight = torch.randn(count, width), torch.randn(width)
+        results = []
+        for backend in (kernels, REFERENCE):
+            x, mean_squares = rows_of(start), poisoned(count, 1)
+            backend.sum_squares(mean_squares, x, 0.3)
+            backend.norm_rows(x, mean_squares, weight, 0.01)
+            results.append((live(mean_squares), live(x)))
         assert_close(*results)
 
 

@@ -9,8 +9,6 @@
 
 #include "kernel.h"
 
-enum { PAGE_TOKENS = 16 };
-
 typedef struct {
     uint16_t *entries;
     int64_t layer_count, kv_head_count, page_count;
@@ -30,4 +28,8 @@ INLINE uint16_t *keys_at(const Cache *cache, int64_t layer, int64_t kv_head, int
 
 INLINE uint16_t *values_at(const Cache *cache, int64_t layer, int64_t kv_head, int64_t page) {
     return keys_at(cache, layer, kv_head, page) + PAGE_TOKENS * stored_key_size(cache);
+}
+
+INLINE uint16_t *latent_at(const Cache *cache, int64_t layer, int64_t slot) {
+    return values_at(cache, layer, 0, slot / PAGE_TOKENS) + slot % PAGE_TOKENS * cache->value_stride;
 }

@@ -18,6 +18,10 @@ typedef Error Kernel(Pool *pool, const void *arguments);
 
 #define OUT_OF_MEMORY "out of memory"
 #define BAD_ROW_COUNT "row counts differ, or exceed their buffers"
+#define BAD_PAGE "a page is out of range"
+#define BAD_SLOT "a slot is out of range"
+
+enum { PAGE_TOKENS = 16, NO_PAGE = -1, NO_SLOT = -1 };
 
 typedef struct {
     float *values;
@@ -30,6 +34,16 @@ typedef struct {
     int64_t length;
 } Indices;
 
+// The tokens that a sparse indexer chose for each row.
+typedef struct {
+    int32_t *slots;  // [capacity, top k]
+    int64_t capacity, top_k;
+} Selection;
+
+typedef struct {
+    int64_t first, end;  // the end is not included
+} Span;
+
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -41,10 +55,18 @@ INLINE bool has_rows(const Rows *rows, int64_t count) {
     return *rows->count == count && 0 <= count && count <= rows->capacity;
 }
 
-// Whether the first `count` indices exist and lie in [0, limit).
-INLINE bool all_below(Indices indices, int64_t count, int64_t limit) {
+INLINE int32_t *selected_at(const Selection *selection, int64_t row) {
+    return selection->slots + row * selection->top_k;
+}
+
+// Whether the first `count` indices exist and lie in [lowest, limit).
+INLINE bool all_within(Indices indices, int64_t count, int64_t lowest, int64_t limit) {
     if (count > indices.length) return false;
     for (int64_t i = 0; i < count; i++)
-        if (indices.values[i] < 0 || indices.values[i] >= limit) return false;
+        if (indices.values[i] < lowest || indices.values[i] >= limit) return false;
     return true;
+}
+
+INLINE bool all_below(Indices indices, int64_t count, int64_t limit) {
+    return all_within(indices, count, 0, limit);
 }

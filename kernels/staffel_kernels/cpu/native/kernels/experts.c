@@ -10,6 +10,7 @@ enum { TASK_ROWS = 8, ELSEWHERE = -1 };
 
 typedef struct {
     Panels gate_up, down;
+    const float *gate_up_bias, *down_bias;  // may be NULL
 } Expert;
 
 typedef struct {
@@ -19,6 +20,7 @@ typedef struct {
     int64_t top_k;
     const Expert *experts;
     int64_t first_expert, expert_count, mlp_size, add;
+    Activation activation;
     // A row for each choice, in sorted order. `sorted` holds the inputs, and later the outputs.
     float *sorted, *gated;
 } Moe;
@@ -93,7 +95,8 @@ static Error gate_up_task(const void *job, int64_t index) {
     const RowBlock *block = &plan->blocks[index / panel_count];
     Piece piece = piece_of(block, &block->expert->gate_up, index % panel_count, call->sorted,
                            call->gated, call->mlp_size);
-    KERNEL(swiglu_piece)(&piece);
+    piece.bias = block->expert->gate_up_bias;
+    KERNEL(swiglu_piece)(&piece, &call->activation);
     return NULL;
 }
 
@@ -104,6 +107,7 @@ static Error down_task(const void *job, int64_t index) {
     const RowBlock *block = &plan->blocks[index / panel_count];
     Piece piece = piece_of(block, &block->expert->down, index % panel_count, call->gated,
                            call->sorted, call->out.width);
+    piece.bias = block->expert->down_bias;
     KERNEL(linear_piece)(&piece);
     return NULL;
 }

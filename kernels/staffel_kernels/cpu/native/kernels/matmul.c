@@ -8,6 +8,7 @@ typedef struct {
     const Panels *weights;
     int64_t head_count;
     const float *bias;  // may be NULL
+    Activation activation;  // for swiglu
 } Matmul;
 
 static Piece piece_of(const Matmul *call, int64_t index) {
@@ -35,8 +36,9 @@ static Error linear_task(const void *job, int64_t index) {
 }
 
 static Error swiglu_task(const void *job, int64_t index) {
-    Piece piece = piece_of(job, index);
-    KERNEL(swiglu_piece)(&piece);
+    const Matmul *call = job;
+    Piece piece = piece_of(call, index);
+    KERNEL(swiglu_piece)(&piece, &call->activation);
     return NULL;
 }
 

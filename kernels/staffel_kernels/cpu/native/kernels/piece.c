@@ -2,12 +2,10 @@
 
 #include "piece.h"
 
-#include "vector/exp_log.h"
 #include "vector/pairs.h"
 
 enum {
     PREFETCH_BYTES = 2048,  // about what memory delivers within its latency
-    CACHE_LINE_BYTES = 64,
     STRIP_INPUTS = 768,  // shorter strips would stay in L1, but measure slower
 };
 
@@ -185,14 +183,17 @@ void KERNEL(linear_piece)(const Piece *piece) {
     }
 }
 
-void KERNEL(swiglu_piece)(const Piece *piece) {
+void KERNEL(swiglu_piece)(const Piece *piece, const Activation *activation) {
     _Alignas(64) Sums sums;
     matmul_panel(sums, piece);
-    int64_t first = piece->panel * LANES;
+    int64_t first = piece->panel * LANES, left = piece->output_count - first;
     for (int64_t row = 0; row < piece->row_count; row++) {
         vec gate = vec_load(sums[row]), up = vec_load(sums[row] + LANES);
-        vec silu = vec_div(gate, vec_add(vec_splat(1), vec_exp(vec_sub(vec_splat(0), gate))));
+        if (piece->bias) {
+            gate = vec_add(gate, vec_load_some(piece->bias + first, left, 0));
+            up = vec_add(up, vec_load_some(piece->bias + piece->output_count + first, left, 0));
+        }
         float *out = piece->out + row * piece->out_stride + first;
-        vec_store_some(out, piece->output_count - first, vec_mul(silu, up));
+        vec_store_some(out, left, vec_activate(activation, gate, up));
     }
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "panels.h"
+#include "vector/activations.h"
 
 enum { BLOCK_ROWS = 48 };  // whole tiles, and few enough to stay in L2 while the panels go by
 
@@ -13,10 +14,10 @@ typedef struct {
     int64_t x_stride;
     float *out;  // output[0][0]; each panel adds its own offset
     int64_t out_stride, output_count;
-    const float *bias;  // may be NULL
+    const float *bias;  // may be NULL; for a gated MLP, the gate's and then up's
 } Piece;
 
 void KERNEL(linear_piece)(const Piece *piece);
 
-// out = silu(gate) * up. A panel holds 16 outputs of the gate, then the same 16 of up.
-void KERNEL(swiglu_piece)(const Piece *piece);
+// out = activation(gate, up). A panel holds 16 outputs of the gate, then the same 16 of up.
+void KERNEL(swiglu_piece)(const Piece *piece, const Activation *activation);

@@ -11,7 +11,7 @@ typedef struct {
     int32_t *topk_ids;  // [row, top k]
     float *topk_weights;
     Rows logits;
-    const float *bias;  // may be NULL
+    const float *bias, *scales;  // either may be NULL
     int64_t top_k, is_sigmoid, normalise;
     double scale;
     int64_t group_count, top_k_groups;
@@ -76,6 +76,8 @@ static void route_row(const Route *call, int64_t row, float *scores, float *bias
     float divisor = call->normalise ? sum + 1e-20f : 1;
     for (int64_t i = 0; i < call->top_k; i++)
         topk_weights[i] = topk_weights[i] / divisor * (float)call->scale;
+    for (int64_t i = 0; call->scales && i < call->top_k; i++)
+        topk_weights[i] *= call->scales[topk_ids[i]];
 }
 
 static Error route_task(const void *job, int64_t index) {

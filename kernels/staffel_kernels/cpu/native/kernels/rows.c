@@ -48,17 +48,12 @@ typedef struct {
     Rows out, residual;
     Rows delta;  // all zeros if there is none
     const float *weight;
-    double eps, delta_scale;
+    double eps, delta_scale, sum_scale;
 } AddRmsNorm;
 
 // `out` may be `x`.
 static void rms_norm(float *out, const float *x, const float *weight, int64_t width, float eps) {
-    vec squares = vec_splat(0);
-    for (int64_t i = 0; i < width; i += LANES) {
-        vec part = vec_load_some(x + i, width - i, 0);
-        squares = vec_fma(part, part, squares);
-    }
-    float scale = 1 / sqrtf(vec_total(squares) / (float)width + eps);
+    float scale = 1 / sqrtf(sum_of_squares(x, width) / (float)width + eps);
     for (int64_t i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
 }
 
@@ -67,7 +62,8 @@ static void add_rms_norm_row(const AddRmsNorm *call, int64_t row) {
     float *out = row_at(&call->out, row), *x = row_at(&call->residual, row);
     if (call->delta.count) {
         const float *delta = row_at(&call->delta, row);
-        for (int64_t i = 0; i < width; i++) x[i] += delta[i] * (float)call->delta_scale;
+        float delta_scale = (float)call->delta_scale, sum_scale = (float)call->sum_scale;
+        for (int64_t i = 0; i < width; i++) x[i] = (x[i] + delta[i] * delta_scale) * sum_scale;
     }
     rms_norm(out, x, call->weight, width, (float)call->eps);
 }
@@ -110,6 +106,52 @@ EXPORT Error KERNEL(norm_heads)(Pool *pool, const void *arguments) {
     int64_t count = *call->x.count;
     if (!has_rows(&call->x, count)) return BAD_ROW_COUNT;
     return pool_run(pool, norm_heads_task, call, divide_up(count, TASK_ROWS));
+}
+
+typedef struct {
+    Rows out, x;
+    double scale;
+} SumSquares;
+
+static Error sum_squares_task(const void *job, int64_t index) {
+    const SumSquares *call = job;
+    int64_t end = min((index + 1) * TASK_ROWS, *call->x.count);
+    for (int64_t row = index * TASK_ROWS; row < end; row++) {
+        float sum = sum_of_squares(row_at(&call->x, row), call->x.width);
+        call->out.values[row] = sum * (float)call->scale;
+    }
+    return NULL;
+}
+
+EXPORT Error KERNEL(sum_squares)(Pool *pool, const void *arguments) {
+    const SumSquares *call = arguments;
+    int64_t count = *call->x.count;
+    if (!has_rows(&call->x, count) || !has_rows(&call->out, count)) return BAD_ROW_COUNT;
+    return pool_run(pool, sum_squares_task, call, divide_up(count, TASK_ROWS));
+}
+
+typedef struct {
+    Rows x, mean_squares;
+    const float *weight;
+    double eps;
+} NormRows;
+
+static Error norm_rows_task(const void *job, int64_t index) {
+    const NormRows *call = job;
+    int64_t end = min((index + 1) * TASK_ROWS, *call->x.count);
+    for (int64_t row = index * TASK_ROWS; row < end; row++) {
+        float *x = row_at(&call->x, row);
+        float scale = 1 / sqrtf(call->mean_squares.values[row] + (float)call->eps);
+        for (int64_t i = 0; i < call->x.width; i++) x[i] = x[i] * scale * call->weight[i];
+    }
+    return NULL;
+}
+
+EXPORT Error KERNEL(norm_rows)(Pool *pool, const void *arguments) {
+    const NormRows *call = arguments;
+    int64_t count = *call->x.count;
+    if (!has_rows(&call->x, count) || !has_rows(&call->mean_squares, count)) return BAD_ROW_COUNT;
+    return pool_run(pool, norm_rows_task, call, divide_up(count, TASK_ROWS));
 }
 
 typedef struct {

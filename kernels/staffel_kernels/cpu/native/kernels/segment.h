@@ -5,7 +5,8 @@
 //   weight[t] exp(score[t] - the segment's highest score), summed in 16 lanes
 //   values    one FMA chain over t for each element, of weight[t] with value t
 //
-// Partial results are then merged from the first segment to the last.
+// Partial results are then merged from the first segment that the query sees to the last. A sliding
+// window hides tokens, but does not move the segments.
 #pragma once
 
 #include "cache.h"
@@ -23,7 +24,7 @@ INLINE int64_t partial_width(const Cache *cache) { return WEIGHTED_VALUES + cach
 
 typedef struct {
     const Cache *cache;
-    // Past the sequence's end these repeat its last page.
+    // Outside the pages that the queries see, these repeat the nearest that they do.
     const uint16_t *keys[SEGMENT_PAGES], *values[SEGMENT_PAGES];
     // Scoring prefetches the values and adding them prefetches these, so memory never idles.
     const uint16_t *next_keys[SEGMENT_PAGES];
@@ -32,9 +33,10 @@ typedef struct {
 typedef float Scores[SEGMENT_TOKENS];
 
 INLINE void score_tile(int rows, Scores *scores, const float *queries, const Segment *segment,
-                       int64_t token_count) {
+                       Span tokens) {
     int64_t size = segment->cache->key_size;
-    for (int page = 0; page * PAGE_TOKENS < token_count; page += tile_vectors(rows)) {
+    int64_t page = tokens.first / PAGE_TOKENS / tile_vectors(rows) * tile_vectors(rows);
+    for (; page * PAGE_TOKENS < tokens.end; page += tile_vectors(rows)) {
         Tile tile;
         tile_clear(&tile, rows);
         for (int64_t i = 0; i < size; i++) {
@@ -50,12 +52,13 @@ INLINE void score_tile(int rows, Scores *scores, const float *queries, const Seg
 }
 
 // Turns the scores of the visible tokens into weights, and starts the partial result.
-static void weigh(float *partial, Scores scores, int64_t visible_count, const Cache *cache) {
-    int64_t end = round_up(visible_count, LANES);
-    for (int64_t t = visible_count; t < end; t++) scores[t] = -INFINITY;
-    float highest = highest_of(scores, end);
+static void weigh(float *partial, Scores scores, Span visible, const Cache *cache) {
+    int64_t first = visible.first / LANES * LANES, end = round_up(visible.end, LANES);
+    for (int64_t t = first; t < visible.first; t++) scores[t] = -INFINITY;
+    for (int64_t t = visible.end; t < end; t++) scores[t] = -INFINITY;
+    float highest = highest_of(scores + first, end - first);
     vec sum = vec_splat(0);
-    for (int64_t t = 0; t < end; t += LANES) {
+    for (int64_t t = first; t < end; t += LANES) {
         vec weights = vec_exp(vec_sub(vec_load(scores + t), vec_splat(highest)));
         vec_store(scores + t, weights);
         sum = vec_add(sum, weights);
@@ -89,21 +92,30 @@ INLINE void add_values_tile(int rows, float *partials, Scores *weights, const Se
     }
 }
 
-// Computes one segment's partial results for a tile of queries. Query r sees the segment's first
-// visible_counts[r] tokens; the counts are positive and ascend.
-static void attend_tile(int rows, float *partials, const float *queries,
-                        const int64_t *visible_counts, const Segment *segment) {
+static void add_values_row(float *partial, Scores *weights, const Segment *segment, int64_t first,
+                           int64_t end) {
+    if (first < end) add_values_tile(1, partial, weights, segment, first, end);
+}
+
+// Computes one segment's partial results for a tile of queries. Query r sees the segment's tokens
+// visible[r]. No span is empty, and both their ends ascend.
+static void attend_tile(int rows, float *partials, const float *queries, const Span *visible,
+                        const Segment *segment) {
     _Alignas(64) Scores scores[TILE_ROWS];
-    int64_t stride = partial_width(segment->cache), shared_count = visible_counts[0];
-    WITH_CONSTANT_ROWS(score_tile, rows, scores, queries, segment, visible_counts[rows - 1]);
-    for (int r = 0; r < rows; r++)
-        weigh(partials + r * stride, scores[r], visible_counts[r], segment->cache);
-    WITH_CONSTANT_ROWS(add_values_tile, rows, partials, scores, segment, 0, shared_count);
-    // A weight of 0 would not hide a later token, because 0 times NaN is NaN.
+    int64_t stride = partial_width(segment->cache);
+    Span any = {visible[0].first, visible[rows - 1].end};
+    Span shared = {visible[rows - 1].first, max(visible[rows - 1].first, visible[0].end)};
+    WITH_CONSTANT_ROWS(score_tile, rows, scores, queries, segment, any);
+    // Only the tokens that all see are added as a tile. A weight of 0 would not hide the others,
+    // because 0 times NaN is NaN.
+    for (int r = 0; r < rows; r++) {
+        weigh(partials + r * stride, scores[r], visible[r], segment->cache);
+        add_values_row(partials + r * stride, scores + r, segment, visible[r].first,
+                       min(shared.first, visible[r].end));
+    }
+    WITH_CONSTANT_ROWS(add_values_tile, rows, partials, scores, segment, shared.first, shared.end);
     for (int r = 1; r < rows; r++)
-        if (visible_counts[r] > shared_count)
-            add_values_tile(1, partials + r * stride, scores + r, segment, shared_count,
-                            visible_counts[r]);
+        add_values_row(partials + r * stride, scores + r, segment, shared.end, visible[r].end);
 }
 
 static void merge_partial(float *total, const float *partial, const Cache *cache) {

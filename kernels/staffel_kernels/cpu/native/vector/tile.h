@@ -58,6 +58,8 @@ INLINE void tile_add(Tile *tile, int rows, const float *x, int64_t stride, const
 
 _Static_assert(TILE_ROWS <= 8, "WITH_CONSTANT_ROWS needs a case for every height");
 
+enum { CACHE_LINE_BYTES = 64 };
+
 // These take integers because an address may lie past the end of its buffer.
 INLINE void prefetch_to_l1(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 3); }
 INLINE void prefetch_to_l2(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }

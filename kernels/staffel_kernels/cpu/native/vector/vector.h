@@ -9,11 +9,14 @@
 
 enum { LANES = 16 };
 
-// An array stays in registers only if every loop over it is unrolled.
+// An array stays in registers only if every loop over it is unrolled. ROLLED keeps a short loop
+// around a whole tile from being unrolled too, which would spill registers.
 #if defined(__clang__)
 #define UNROLL _Pragma("clang loop unroll(full)")
+#define ROLLED _Pragma("clang loop unroll(disable)")
 #else
 #define UNROLL _Pragma("GCC unroll 16")
+#define ROLLED _Pragma("GCC unroll 1")
 #endif
 
 INLINE uint32_t to_bits(float x) {
@@ -82,6 +85,15 @@ INLINE float vec_highest(vec a) {
         for (int i = 0, half = LANES >> level; i < half; i++)
             lanes[i] = lanes[i] > lanes[i + half] ? lanes[i] : lanes[i + half];
     return lanes[0];
+}
+
+INLINE float sum_of_squares(const float *values, int64_t count) {
+    vec squares = vec_splat(0);
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec part = vec_load_some(values + i, count - i, 0);
+        squares = vec_fma(part, part, squares);
+    }
+    return vec_total(squares);
 }
 
 // The highest of `count` floats, NaNs aside; -inf if there is none.
