@@ -98,5 +98,5 @@ class TritonKernels:
         tensors = [each.values[: self._launch.bound(each)] for each in rows]
         self._launch.device.call(partial(call, *tensors))
 
-    def graph_runner(self, batch: Batch) -> CudaGraphRunner:
-        return CudaGraphRunner(self._launch, batch, self._graph_sizes)
+    def graph_runner(self, batch: Batch, group_count: int = 1) -> CudaGraphRunner:
+        return CudaGraphRunner(self._launch, batch, self._graph_sizes, group_count)

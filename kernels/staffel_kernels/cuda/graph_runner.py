@@ -29,10 +29,12 @@ class CudaGraphRunner:
 
     supports_overlap = True
 
-    def __init__(self, launch: Launcher, zeros: Batch, graph_sizes: Sequence[int]) -> None:
+    def __init__(
+        self, launch: Launcher, zeros: Batch, graph_sizes: Sequence[int], group_count: int = 1
+    ) -> None:
         self._launch, self._device = launch, launch.device
-        self._slots = DeviceSlots(launch, zeros)
-        self.batch = self._slots.batch
+        self._slots = DeviceSlots(launch, zeros, group_count)
+        self.batches = self._slots.batches
         self._graph_sizes = sorted({min(size, len(zeros.token_ids)) for size in graph_sizes})
         self._graphs: dict[int, Callable[[], None]] = {}
         self._nothing = launch.empty(0, dtype=torch.int32)
@@ -48,7 +50,7 @@ class CudaGraphRunner:
         self._forward, self._compute_logits, self._broadcast = forward, compute_logits, broadcast
         self._sampler = None if logits is None else Sampler(self._launch, self._slots, logits)
         with self._device.compute_stream():
-            self._bound_by(len(self.batch.token_ids))
+            self._bound_by(len(self.batches[0].token_ids))
             forward()
             compute_logits()
             for size in reversed(self._graph_sizes):
@@ -98,11 +100,13 @@ class CudaGraphRunner:
         self._rows = self._slots.begin(step)
 
     def _bound_by(self, token_count: int) -> None:
-        sequences = min(token_count, len(self.batch.page_table))
-        self._set_bounds(token_count, sequences, min(token_count, len(self.batch.logit_rows)))
+        batch = self.batches[0]
+        sequences = min(token_count, len(batch.page_table))
+        self._set_bounds(token_count, sequences, min(token_count, len(batch.logit_rows)))
 
     def _set_bounds(self, *bounds: int) -> None:
-        counts = self.batch.token_count, self.batch.sequence_count, self.batch.logit_count
+        batch = self.batches[0]
+        counts = batch.token_count, batch.sequence_count, batch.logit_count
         self._launch.bounds = dict(zip(counts, bounds, strict=True))
 
 

@@ -1,6 +1,7 @@
 """The persistent batch on the device, and the kernel that lays a step's batch out from it."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,10 +11,13 @@ from numpy.typing import NDArray
 from staffel_kernels import PAGE_TOKENS
 from staffel_kernels.cuda.launcher import Launcher, jit
 from staffel_kernels.interface.batch import Batch
+from staffel_kernels.interface.shapes import NO_PAGE, NO_SLOT
 from staffel_kernels.interface.step import PLACEHOLDER, StepInput
 
 _PAGE, _PLACEHOLDER = tl.constexpr(PAGE_TOKENS), tl.constexpr(PLACEHOLDER)
+_NO_SLOT = tl.constexpr(NO_SLOT)
 _UPLOADED = "token_count", "sequence_count", "logit_count", "sequence_starts", "logit_rows"
+_CHUNK_FIELDS = "chunk_starts", "write_starts", "first_token_ids"
 
 
 @jit
@@ -21,35 +25,41 @@ def _fill_batch(
     token_ids: tl.tensor,
     positions: tl.tensor,
     kv_slots: tl.tensor,
-    batch_table: tl.tensor,
+    batch_tables: tl.tensor,
     sequence_starts: tl.tensor,
-    chunk_slots: tl.tensor,
+    batch_slots: tl.tensor,
     chunk_starts: tl.tensor,
-    slot_table: tl.tensor,
+    write_starts: tl.tensor,
+    first_token_ids: tl.tensor,  # a copy, because one program replaces a placeholder
+    slot_tables: tl.tensor,
     last_tokens: tl.tensor,
+    TOKENS: tl.constexpr,
+    HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program takes one chunk."""
-    chunk = tl.program_id(0).to(tl.int64)
-    slot, first = tl.load(chunk_slots + chunk).to(tl.int64), tl.load(sequence_starts + chunk)
-    count, token_id = tl.load(sequence_starts + chunk + 1) - first, tl.load(token_ids + first)
-    is_known = token_id != _PLACEHOLDER
+    """A program takes one chunk for one KV group."""
+    chunk, group = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    slot, first = tl.load(batch_slots + chunk).to(tl.int64), tl.load(sequence_starts + chunk)
+    count = tl.load(sequence_starts + chunk + 1) - first
+    is_known = tl.load(first_token_ids + chunk) != _PLACEHOLDER
     start = tl.where(is_known, tl.load(chunk_starts + chunk), tl.load(last_tokens + 2 * slot + 1))
-    token_id = tl.where(is_known, token_id, tl.load(last_tokens + 2 * slot))
-    tl.debug_barrier()  # every thread has to see the placeholder before one replaces it
-    tl.store(token_ids + first, token_id)
-    pages = slot_table + slot * WIDTH
+    tl.store(token_ids + first, tl.load(last_tokens + 2 * slot), ~is_known & (group == 0))
+    write_start = tl.load(write_starts + chunk, group == 0, 0)
+    pages = slot_tables + (group * HEIGHT + slot) * WIDTH
     for offset in range(0, count, BLOCK):
         rows = offset + tl.arange(0, BLOCK)
         page = tl.load(pages + (start + rows) // _PAGE, rows < count, 0)
-        tl.store(positions + first + rows, start + rows, rows < count)
-        tl.store(kv_slots + first + rows, page * _PAGE + (start + rows) % _PAGE, rows < count)
+        is_written = (start + rows >= write_start) & (page >= 0)
+        slots = tl.where(is_written, page * _PAGE + (start + rows) % _PAGE, _NO_SLOT)
+        tl.store(positions + first + rows, start + rows, (rows < count) & (group == 0))
+        tl.store(kv_slots + group * TOKENS + first + rows, slots, rows < count)
     page_count = tl.cdiv(start + count, _PAGE)
+    batch_pages = batch_tables + (group * HEIGHT + chunk) * WIDTH
     for offset in range(0, page_count, BLOCK):
         places = offset + tl.arange(0, BLOCK)
         page = tl.load(pages + places, places < page_count, 0)
-        tl.store(batch_table + chunk * WIDTH + places, page, places < page_count)
+        tl.store(batch_pages + places, page, places < page_count)
 
 
 @dataclass(frozen=True)
@@ -64,14 +74,14 @@ class LogitRows:
 
 
 class DeviceSlots:
-    """Owns the slots' page tables and last tokens, and the batch that the model reads."""
+    """Owns the slots' page tables and last tokens, and each KV group's batch."""
 
-    def __init__(self, launch: Launcher, zeros: Batch) -> None:
+    def __init__(self, launch: Launcher, zeros: Batch, group_count: int) -> None:
         self._launch = launch
         slot_count = len(zeros.page_table)
         # What the host writes in each step is views of one tensor, and so goes up in one copy.
         shapes = {name: getattr(zeros, name).shape for name in (*_UPLOADED, "token_ids")}
-        shapes |= dict.fromkeys(("chunk_slots", "chunk_starts"), torch.Size([slot_count]))
+        shapes |= dict.fromkeys(("batch_slots", *_CHUNK_FIELDS), torch.Size([slot_count]))
         sizes = [shape.numel() for shape in shapes.values()]
         self._host_buffer = torch.zeros(sum(sizes), dtype=torch.int32)
         self._buffer = launch.upload(self._host_buffer)
@@ -83,38 +93,48 @@ class DeviceSlots:
             name: part.view(shapes[name])
             for name, part in zip(shapes, self._buffer.split(sizes), strict=True)
         }
-        self._chunks = views.pop("chunk_slots"), views.pop("chunk_starts")
-        self.batch = replace(
-            zeros,
-            positions=launch.upload(zeros.positions),
-            slots=launch.upload(zeros.slots),
-            page_table=launch.upload(zeros.page_table),
-            **views,
-        )
-        self._page_table = launch.upload(zeros.page_table)
+        self._chunks = [views.pop(name) for name in _CHUNK_FIELDS]
+        self._kv_slots = launch.upload(zeros.slots.repeat(group_count, 1))
+        # Both are [group, row, entry]. A row is a sequence of the batch, or a slot.
+        self._batch_tables = launch.upload(zeros.page_table.repeat(group_count, 1, 1))
+        self._slot_tables = launch.upload(zeros.page_table.repeat(group_count, 1, 1))
+        shared = replace(zeros, positions=launch.upload(zeros.positions), **views)
+        self.batches = [
+            replace(shared, slots=slots, page_table=table)
+            for slots, table in zip(self._kv_slots, self._batch_tables, strict=True)
+        ]
+        self.batch = self.batches[0]
         # [slot, its last sampled token or that token's position]
         self.last_tokens = launch.upload(torch.zeros(slot_count, 2, dtype=torch.int32))
 
     def begin(self, step: StepInput) -> LogitRows:
         """Queue the changes to the page tables, and the filling of the batch."""
-        if step.pages:
-            entries = torch.from_numpy(np.array([step.page_slots, step.page_indices, step.pages]))
-            slots, indices, pages = self._launch.upload(entries)
-            self._launch.device.call(lambda: self._set_pages(slots, indices, pages))
+        self._update_tables(step)
         rows = self._write(step)
         self._launch.device.upload(self._buffer, self._host_buffer)
         batch = self.batch
         self._launch(
             _fill_batch,
-            (len(step.slots),),
-            *(batch.token_ids, batch.positions, batch.slots, batch.page_table),
-            *(batch.sequence_starts, *self._chunks, self._page_table, self.last_tokens),
-            *(batch.page_table.shape[1], 256),
+            (len(step.slots), len(self.batches)),
+            *(batch.token_ids, batch.positions, self._kv_slots, self._batch_tables),
+            *(batch.sequence_starts, batch.batch_slots, *self._chunks),
+            *(self._slot_tables, self.last_tokens, len(batch.slots), *batch.page_table.shape, 256),
         )
         return rows
 
-    def _set_pages(self, slots: torch.Tensor, indices: torch.Tensor, pages: torch.Tensor) -> None:
-        self._page_table[slots, indices] = pages
+    def _update_tables(self, step: StepInput) -> None:
+        launch, tables = self._launch, self._slot_tables
+        if step.joined and len(tables) > 1:
+            # A recurrent layer would write its state to a page that the slot's last owner left.
+            joined = launch.upload(torch.tensor([each.slot for each in step.joined]))
+            launch.device.call(partial(_clear_rows, tables[1:], joined))
+        if step.pages:
+            entries = np.array([step.page_groups, step.page_slots, step.page_indices])
+            # The device writes in no order, so only an entry's last change is sent.
+            flat = np.ravel_multi_index(tuple(entries[:, ::-1]), tables.shape)
+            places, lasts = np.unique(flat, return_index=True)
+            changes = np.array([places, np.asarray(step.pages)[::-1][lasts]], np.int32)
+            launch.device.call(partial(_set_entries, tables, launch.upload(torch.tensor(changes))))
 
     def _write(self, step: StepInput) -> LogitRows:
         slots, sample_counts = np.asarray(step.slots), np.asarray(step.sample_counts)
@@ -128,9 +148,21 @@ class DeviceSlots:
         host["sequence_starts"][1 : len(slots) + 1] = ends
         host["logit_rows"][: len(chunks)] = ends[chunks] + from_end
         host["token_ids"][: len(step.token_ids)] = step.token_ids
-        host["chunk_slots"][: len(slots)] = slots
+        host["batch_slots"][: len(slots)] = slots
         host["chunk_starts"][: len(slots)] = step.starts
+        host["write_starts"][: len(slots)] = step.write_starts
+        first_rows = host["sequence_starts"][: len(slots)]
+        host["first_token_ids"][: len(slots)] = host["token_ids"][first_rows]
         sample_counts = sample_counts[chunks]
         draft_counts = (sample_counts + from_end).astype(np.int32)
         scored_ids = np.asarray(step.scored_ids)
         return LogitRows(chunks, slots[chunks], draft_counts, sample_counts, scored_ids)
+
+
+def _clear_rows(tables: torch.Tensor, slots: torch.Tensor) -> None:
+    tables.index_fill_(1, slots, NO_PAGE)
+
+
+def _set_entries(tables: torch.Tensor, changes: torch.Tensor) -> None:
+    places, pages = changes
+    tables.view(-1)[places] = pages

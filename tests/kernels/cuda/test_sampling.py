@@ -56,7 +56,7 @@ def assert_same(runners, step, given):
         assert ours.token_id == theirs.token_id
         assert_close(ours.logprob, theirs.logprob, atol=1e-5, rtol=0)
         assert_close(ours.top_logprobs, theirs.top_logprobs, atol=1e-5, rtol=0)
-    ours, theirs = (runner.batch for runner in runners)
+    ours, theirs = (runner.batches[0] for runner in runners)
     for name, tensor in vars(theirs).items():
         assert getattr(ours, name).tolist() == tensor.tolist(), name
     return [sampled.token_id for sampled in actual], theirs.positions.tolist()
