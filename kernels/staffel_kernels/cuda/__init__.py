@@ -11,6 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
+from staffel_kernels.cuda.activations import gate, soft_cap
 from staffel_kernels.cuda.caches import TritonKvCache, TritonLatentCache
 from staffel_kernels.cuda.device import Device
 from staffel_kernels.cuda.experts import TritonExperts
@@ -18,10 +19,17 @@ from staffel_kernels.cuda.graph_runner import GRAPH_SIZES, CudaGraphRunner
 from staffel_kernels.cuda.launcher import Launcher
 from staffel_kernels.cuda.matrices import TritonHeadMatrices, TritonMatrix, TritonSwiGlu
 from staffel_kernels.cuda.routing import route
-from staffel_kernels.cuda.rows import add_rms_norm, norm_heads, take_rows
+from staffel_kernels.cuda.rows import add_rms_norm, norm_heads, norm_rows, sum_squares, take_rows
 from staffel_kernels.cuda.tuning import Tuner
 from staffel_kernels.interface.batch import Batch, Rows
-from staffel_kernels.interface.shapes import AttentionShape, LatentShape, Routing
+from staffel_kernels.interface.shapes import (
+    SILU,
+    Activation,
+    AttentionShape,
+    GateFunction,
+    LatentShape,
+    Routing,
+)
 from staffel_kernels.interface.weights import ExpertWeights, TopK
 
 
@@ -57,16 +65,20 @@ class TritonKernels:
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> TritonMatrix:
         return TritonMatrix(self._launch, weight, bias)
 
-    def swiglu(self, gate: Tensor, up: Tensor) -> TritonSwiGlu:
-        return TritonSwiGlu(self._launch, gate, up)
+    def swiglu(self, gate: Tensor, up: Tensor, activation: Activation = SILU) -> TritonSwiGlu:
+        return TritonSwiGlu(self._launch, gate, up, activation)
 
     def head_matrices(self, weights: Tensor) -> TritonHeadMatrices:
         return TritonHeadMatrices(self._launch, weights)
 
     def experts(
-        self, weights: Iterable[ExpertWeights], first: int = 0, total: int = 0
+        self,
+        weights: Iterable[ExpertWeights],
+        first: int = 0,
+        total: int = 0,
+        activation: Activation = SILU,
     ) -> TritonExperts:
-        return TritonExperts(self._launch, weights, first, total)
+        return TritonExperts(self._launch, weights, first, total, activation)
 
     def kv_cache(self, shape: AttentionShape, page_count: int) -> TritonKvCache:
         return TritonKvCache(self._launch, shape, page_count)
@@ -82,14 +94,34 @@ class TritonKernels:
         weight: Tensor,
         eps: float,
         delta_scale: float = 1,
+        sum_scale: float = 1,
     ) -> None:
-        add_rms_norm(self._launch, out, residual, delta, weight, eps, delta_scale)
+        add_rms_norm(self._launch, out, residual, delta, weight, eps, delta_scale, sum_scale)
 
     def norm_heads(self, x: Rows, weights: Tensor, eps: float) -> None:
         norm_heads(self._launch, x, weights, eps)
 
-    def route(self, topk: TopK, logits: Rows, bias: Tensor | None, routing: Routing) -> None:
-        route(self._launch, topk, logits, bias, routing)
+    def sum_squares(self, out: Rows, x: Rows, scale: float) -> None:
+        sum_squares(self._launch, out, x, scale)
+
+    def norm_rows(self, x: Rows, mean_squares: Rows, weight: Tensor, eps: float) -> None:
+        norm_rows(self._launch, x, mean_squares, weight, eps)
+
+    def gate(self, x: Rows, gates: Rows, function: GateFunction) -> None:
+        gate(self._launch, x, gates, function)
+
+    def soft_cap(self, logits: Rows, cap: float) -> None:
+        soft_cap(self._launch, logits, cap)
+
+    def route(
+        self,
+        topk: TopK,
+        logits: Rows,
+        bias: Tensor | None,
+        routing: Routing,
+        scales: Tensor | None = None,
+    ) -> None:
+        route(self._launch, topk, logits, bias, routing, scales)
 
     def gather_rows(self, out: Rows, x: Rows, indices: Tensor) -> None:
         take_rows(self._launch, out, x.values, indices)

@@ -11,13 +11,14 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from staffel_kernels.cuda.activations import constants_of, gated
 from staffel_kernels.cuda.grouped_weights import TILE_INPUTS, GroupedWeights, load_tile, weight_tile
 from staffel_kernels.cuda.launcher import Launcher, blocks, jit, padded
 from staffel_kernels.cuda.matrices import add_matmul
-from staffel_kernels.cuda.rows import gated
 from staffel_kernels.cuda.tiles import MatmulTile, expert_tiles
 from staffel_kernels.cuda.tuning import Work, row_bucket
 from staffel_kernels.interface.batch import Rows
+from staffel_kernels.interface.shapes import SILU, Activation
 from staffel_kernels.interface.weights import ExpertWeights, TopK
 
 _COLUMNS = 1024
@@ -52,6 +53,7 @@ def _grouped_matmul(
     values: tl.tensor,
     scales: tl.tensor,
     spilled: tl.tensor,
+    biases: tl.tensor,  # one for each row of the weights
     lists: tl.tensor,
     lengths: tl.tensor,
     EXPERTS: tl.constexpr,
@@ -61,6 +63,9 @@ def _grouped_matmul(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     GATED: tl.constexpr,  # an expert's weights are its gates, then its ups
+    FUNCTION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
@@ -87,8 +92,12 @@ def _grouped_matmul(
                     values, scales, spilled, rows + OUTPUTS, is_output, start, INPUTS, N, K
                 )
                 ups = add_matmul(ups, given, weights)
+        if biases is not None:
+            total += tl.load(biases + rows, is_output, 0.0).to(tl.float32)[None, :]
+            if GATED:
+                ups += tl.load(biases + rows + OUTPUTS, is_output, 0.0).to(tl.float32)[None, :]
         if GATED:
-            total = gated(total, ups)
+            total = gated(total, ups, FUNCTION, ALPHA, LIMIT)
         places = pairs[:, None] * OUTPUTS + outputs[None, :]
         tl.store(out + places, total, is_member[:, None] & is_output[None, :])
 
@@ -123,13 +132,27 @@ def _combine(
 
 class TritonExperts:
     def __init__(
-        self, launch: Launcher, weights: Iterable[ExpertWeights], first: int, total: int
+        self,
+        launch: Launcher,
+        weights: Iterable[ExpertWeights],
+        first: int,
+        total: int,
+        activation: Activation,
     ) -> None:
         experts = list(weights)
         self._launch, self._first, self._count = launch, first, len(experts)
         self._total = total or first + len(experts)
         self._gate_up = GroupedWeights(launch, [half for e in experts for half in (e.gate, e.up)])
         self._down = GroupedWeights(launch, [expert.down for expert in experts])
+        self._activation = activation
+        self._biases: dict[GroupedWeights, Tensor] = {}
+        if biases := [expert.biases for expert in experts if expert.biases]:
+            if len(biases) < len(experts):
+                raise ValueError("all experts or none must have biases")
+            gate_up = torch.cat([half for gate, up, _ in biases for half in (gate, up)])
+            down = torch.cat([down for _, _, down in biases])
+            self._biases[self._gate_up] = launch.upload(gate_up, launch.dtype)
+            self._biases[self._down] = launch.upload(down, launch.dtype)
 
     def forward(self, out: Rows, x: Rows, topk: TopK, *, add: bool = False) -> None:
         launch, count, bound = self._launch, self._count, self._launch.bound(x)
@@ -177,9 +200,11 @@ class TritonExperts:
         launch(
             _grouped_matmul,
             (blocks(out.shape[1], tile.outputs), tiles),
-            *(out, x, *grouped.arguments, *self._lists(capacity)),
+            *(out, x, *grouped.arguments, self._biases.get(grouped), *self._lists(capacity)),
             *(count, padded(count), capacity, top_k if is_gated else 1),
-            *(out.shape[1], x.shape[1], is_gated, tile.rows, tile.outputs, TILE_INPUTS),
+            *(out.shape[1], x.shape[1], is_gated),
+            *constants_of(self._activation if is_gated else SILU),
+            *(tile.rows, tile.outputs, TILE_INPUTS),
             num_warps=tile.warps,
             num_stages=tile.stages,
         )

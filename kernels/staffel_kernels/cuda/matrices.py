@@ -6,12 +6,13 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from staffel_kernels.cuda import rows
+from staffel_kernels.cuda.activations import swiglu
 from staffel_kernels.cuda.grouped_weights import TILE_INPUTS, GroupedWeights, load_tile, weight_tile
 from staffel_kernels.cuda.launcher import Launcher, blocks, jit
 from staffel_kernels.cuda.tiles import MatmulTile, matmul_tiles
 from staffel_kernels.cuda.tuning import Work, row_bucket
 from staffel_kernels.interface.batch import Rows
+from staffel_kernels.interface.shapes import Activation
 
 _LOOKED_UP_ROWS = 16
 
@@ -117,7 +118,9 @@ class TritonMatrix:
 
     def matmul(self, out: Rows, x: Rows) -> None:
         launch, grouped = self._launch, self._weights
-        if launch.deterministic or grouped.spilled is not None:
+        # cuBLAS adds a bias only to a result of the inputs' type.
+        is_widened = self._bias is not None and out.values.dtype != x.values.dtype
+        if launch.deterministic or grouped.spilled is not None or is_widened:
             _launch_matmul(launch, out, x, grouped, self._bias)
         elif count := launch.bound(x):
             launch.device.linear(
@@ -135,14 +138,14 @@ class TritonMatrix:
 
 
 class TritonSwiGlu:
-    def __init__(self, launch: Launcher, gate: Tensor, up: Tensor) -> None:
-        self._launch = launch
+    def __init__(self, launch: Launcher, gate: Tensor, up: Tensor, activation: Activation) -> None:
+        self._launch, self._activation = launch, activation
         self._both = TritonMatrix(launch, torch.cat([gate, up]))
 
     def matmul(self, out: Rows, x: Rows) -> None:
         halves = self._launch.scratch("halves", len(x.values), 2 * out.values.shape[1])
         self._both.matmul(Rows(halves, x.count), x)
-        rows.swiglu(self._launch, out, halves)
+        swiglu(self._launch, out, halves, self._activation)
 
 
 class TritonHeadMatrices:

@@ -46,6 +46,7 @@ def _route(
     topk_weights: tl.tensor,
     logits: tl.tensor,
     bias: tl.tensor,
+    scales: tl.tensor,
     count: tl.tensor,
     scale: float,
     COUNT: tl.constexpr,
@@ -80,12 +81,20 @@ def _route(
         is_chosen = ranks < TOP_K
         if NORMALISE:
             scores /= tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-20
+        scores *= scale
+        if scales is not None:
+            scores *= tl.load(scales + experts, is_chosen, 0.0)
         tl.store(topk_ids + row * TOP_K + ranks, experts, is_chosen)
-        tl.store(topk_weights + row * TOP_K + ranks, scores * scale, is_chosen)
+        tl.store(topk_weights + row * TOP_K + ranks, scores, is_chosen)
 
 
 def route(
-    launch: Launcher, topk: TopK, logits: Rows, bias: Tensor | None, routing: Routing
+    launch: Launcher,
+    topk: TopK,
+    logits: Rows,
+    bias: Tensor | None,
+    routing: Routing,
+    scales: Tensor | None,
 ) -> None:
     expert_count = logits.values.shape[1]
     if fault := routing.fault(expert_count):
@@ -93,7 +102,7 @@ def route(
     launch(
         _route,
         (launch.bound(logits),),
-        *(topk.ids, topk.weights, logits.values, bias, logits.count),
+        *(topk.ids, topk.weights, logits.values, bias, scales, logits.count),
         *(float(routing.scale), expert_count, routing.top_k),
         *(routing.group_count, routing.top_k_groups),
         *(routing.scoring == "sigmoid", routing.normalise, padded(expert_count)),

@@ -1,4 +1,4 @@
-"""Kernels that take a row at a time: norms, gathers and SwiGLU's activation."""
+"""Kernels that take a row at a time: norms and gathers."""
 
 import triton.language as tl
 from torch import Tensor
@@ -24,6 +24,7 @@ def _add_rms_norm(
     count: tl.tensor,
     eps: float,
     delta_scale: float,
+    sum_scale: float,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -33,7 +34,7 @@ def _add_rms_norm(
         x = tl.load(residual + places, inside, 0.0)
         if delta is not None:
             added = tl.load(delta + places, inside, 0.0).to(tl.float32) * delta_scale
-            x = (x.to(tl.float32) + added).to(x.dtype)
+            x = ((x.to(tl.float32) + added) * sum_scale).to(x.dtype)
             tl.store(residual + places, x, inside)
         gains = tl.load(weight + columns, inside, 0.0)
         tl.store(out + places, _normed(x, gains, eps, WIDTH), inside)
@@ -47,13 +48,14 @@ def add_rms_norm(
     weight: Tensor,
     eps: float,
     delta_scale: float,
+    sum_scale: float,
 ) -> None:
     width = len(weight)
     launch(
         _add_rms_norm,
         (launch.bound(out),),
         *(out.values, residual.values, delta and delta.values, weight, out.count),
-        *(float(eps), float(delta_scale), width, padded(width)),
+        *(float(eps), float(delta_scale), float(sum_scale), width, padded(width)),
         num_warps=8 if width > 2048 else 4,
     )
 
@@ -86,6 +88,57 @@ def norm_heads(launch: Launcher, x: Rows, weights: Tensor, eps: float) -> None:
 
 
 @jit
+def _sum_squares(
+    out: tl.tensor,
+    x: tl.tensor,
+    count: tl.tensor,
+    scale: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    if row < tl.load(count):
+        values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+        tl.store(out + row, tl.sum(values * values) * scale)
+
+
+def sum_squares(launch: Launcher, out: Rows, x: Rows, scale: float) -> None:
+    width = x.values.shape[1]
+    launch(
+        _sum_squares,
+        (launch.bound(x),),
+        *(out.values, x.values, x.count, float(scale), width, padded(width)),
+        num_warps=8 if width > 2048 else 4,
+    )
+
+
+@jit
+def _norm_rows(
+    x: tl.tensor,
+    mean_squares: tl.tensor,
+    weight: tl.tensor,
+    count: tl.tensor,
+    eps: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    if row < tl.load(count):
+        own, inside = x + row * WIDTH + columns, columns < WIDTH
+        gains = tl.load(weight + columns, inside, 0.0) * tl.rsqrt(tl.load(mean_squares + row) + eps)
+        tl.store(own, tl.load(own, inside, 0.0).to(tl.float32) * gains, inside)
+
+
+def norm_rows(launch: Launcher, x: Rows, mean_squares: Rows, weight: Tensor, eps: float) -> None:
+    width = x.values.shape[1]
+    launch(
+        _norm_rows,
+        (launch.bound(x), blocks(width, _COLUMNS)),
+        *(x.values, mean_squares.values, weight, x.count, float(eps), width, _COLUMNS),
+    )
+
+
+@jit
 def _take_rows(
     out: tl.tensor,
     table: tl.tensor,
@@ -111,27 +164,3 @@ def take_rows(launch: Launcher, out: Rows, table: Tensor, indices: Tensor) -> No
         (launch.bound(out), blocks(width, _COLUMNS)),
         *(out.values, table, indices, out.count, length, width, _COLUMNS),
     )
-
-
-@jit
-def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return gate / (1 + tl.exp(-gate)) * up
-
-
-@jit
-def _swiglu(
-    out: tl.tensor, halves: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    if row < tl.load(count):
-        gates, inside = halves + row * 2 * WIDTH + columns, columns < WIDTH
-        gate, up = tl.load(gates, inside, 0.0), tl.load(gates + WIDTH, inside, 0.0)
-        product = gated(gate.to(tl.float32), up.to(tl.float32))
-        tl.store(out + row * WIDTH + columns, product, inside)
-
-
-def swiglu(launch: Launcher, out: Rows, halves: Tensor) -> None:
-    """out = silu(gate) * up, where each row of `halves` holds the gates and then the ups."""
-    width = out.values.shape[1]
-    grid = launch.bound(out), blocks(width, _COLUMNS)
-    launch(_swiglu, grid, out.values, halves, out.count, width, _COLUMNS)

@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from staffel_kernels.cuda import TritonKernels
-from staffel_kernels.interface.shapes import Routing
+from staffel_kernels.interface.shapes import Activation, Routing
 from staffel_kernels.interface.weights import ExpertWeights, Int4Weight, TopK
 from tests.kernels.buffers import SPARE_ROWS, int32
 from tests.kernels.cuda.comparing import (
@@ -25,7 +25,9 @@ def kernels(device):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize(("count", "outputs", "inputs"), [(0, 4, 4), (1, 17, 33), (70, 101, 130)])
+@pytest.mark.parametrize(
+    ("count", "outputs", "inputs"), [(0, 4, 4), (1, 17, 33), (3, 1, 9), (70, 101, 130)]
+)
 def test_dense_matmuls(device, deterministic, count, outputs, inputs):
     weight, other = noise(2, outputs, inputs).bfloat16() / 8
     bias, x = noise(outputs).bfloat16(), noise(count, inputs)
@@ -34,6 +36,7 @@ def test_dense_matmuls(device, deterministic, count, outputs, inputs):
         for linear, dtype in [
             (kernels.matrix(weight, bias), None),
             (kernels.matrix(weight), torch.float32),
+            (kernels.matrix(weight, bias), torch.float32),
             (kernels.swiglu(weight, other), None),
         ]:
             out = blank(kernels, count, outputs, dtype)
@@ -65,7 +68,7 @@ def test_add_rms_norm(kernels, has_delta):
     def compute(kernels):
         out, residual = blank(kernels, 7, 131), given(kernels, start)
         added = given(kernels, delta) if has_delta else None
-        kernels.add_rms_norm(out, residual, added, placed(kernels, weight), 0.3, 0.6)
+        kernels.add_rms_norm(out, residual, added, placed(kernels, weight), 0.3, 0.6, 1.7)
         return taken(out), taken(residual)
 
     assert_matches_reference(kernels, compute)
@@ -84,10 +87,11 @@ def test_look_up_and_gather(kernels):
     assert_matches_reference(kernels, compute)
 
 
-def route(kernels, logits, bias, routing):
+def route(kernels, logits, bias, routing, scales=None):
     shape = len(logits) + SPARE_ROWS, routing.top_k
     topk = placed(kernels, TopK(int32(-1).repeat(shape), torch.full(shape, torch.nan)))
-    kernels.route(topk, given(kernels, logits, torch.float32), placed(kernels, bias), routing)
+    bias, scales = placed(kernels, bias), placed(kernels, scales)
+    kernels.route(topk, given(kernels, logits, torch.float32), bias, routing, scales)
     return placed(REFERENCE, topk)
 
 
@@ -103,8 +107,10 @@ def route(kernels, logits, bias, routing):
 def test_routing(kernels, count, routing):
     logits = torch.randn(5, count) * 2
     logits[0] = 0  # all tie
-    for bias in (None, torch.randn(count) / 4):
-        actual, expected = (route(each, logits, bias, routing) for each in (kernels, REFERENCE))
+    for bias, scales in [(None, None), (torch.randn(count) / 4, torch.rand(count))]:
+        actual, expected = (
+            route(each, logits, bias, routing, scales) for each in (kernels, REFERENCE)
+        )
         assert torch.equal(actual.ids, expected.ids)
         assert_close(actual.weights, expected.weights, equal_nan=True)
     broken = route(kernels, torch.full((1, count), torch.nan), None, routing).ids[0].tolist()
@@ -137,6 +143,28 @@ def test_experts(kernels, make, width, size, count, held):
     assert_matches_reference(kernels, compute)
 
 
+@pytest.mark.parametrize("activation", [Activation("gelu"), Activation("clamped", 1.702, 1.5)])
+def test_other_activations_and_experts_biases(kernels, activation):
+    def expert():
+        biases = noise(19), noise(19), noise(70)
+        return ExpertWeights(bf16(19, 70), bf16(19, 70), bf16(70, 19), biases)
+
+    weights, x = [expert(), expert()], noise(5, 70)
+    topk = route(REFERENCE, torch.randn(5, 3), None, Routing(2, "softmax", True))
+
+    def compute(kernels):
+        mixed, dense = blank(kernels, 5, 70), blank(kernels, 5, 19)
+        experts = kernels.experts(weights, 1, 3, activation)
+        experts.forward(mixed, given(kernels, x), placed(kernels, topk))
+        kernels.swiglu(weights[0].gate, weights[0].up, activation).matmul(dense, given(kernels, x))
+        return taken(mixed), taken(dense)
+
+    assert_matches_reference(kernels, compute)
+
+
 def test_unlike_experts_are_refused(kernels):
     with pytest.raises(ValueError, match="all or none be INT4"):
         kernels.experts([ExpertWeights(int4(32, 32), bf16(32, 32), bf16(32, 32))])
+    matrices = [bf16(4, 4)] * 3
+    with pytest.raises(ValueError, match="must have biases"):
+        kernels.experts([ExpertWeights(*matrices), ExpertWeights(*matrices, tuple(noise(3, 4)))])
