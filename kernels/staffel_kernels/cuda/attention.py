@@ -1,8 +1,7 @@
 """Paged attention on tensor cores, for prefill and decode in one batch, with GQA or MLA.
 
-It uses an online softmax, whose `State` is each row's highest score, sum of weights and weighted
-values so far. With EXACT, a tile that is not split still goes segment by segment and merges them as
-the split-KV path does, so that splitting changes no bit.
+With EXACT, a tile that is not split still goes segment by segment and merges them as the split-KV
+path does, so that splitting changes no bit. Segments start at fixed positions, even in a window.
 """
 
 import math
@@ -15,14 +14,11 @@ from torch import Tensor
 from staffel_kernels import PAGE_TOKENS
 from staffel_kernels.cuda.grouped_weights import load_tile
 from staffel_kernels.cuda.launcher import Launcher, blocks, jit, padded
-from staffel_kernels.cuda.matrices import add_matmul
+from staffel_kernels.cuda.online_softmax import LOWEST, merged, no_keys, scan_keys, sink_weights
 from staffel_kernels.cuda.work_items import ITEM_WORDS, MERGE_WORDS, SLOT_VALUES, WorkItems
 from staffel_kernels.interface.batch import Rows
 
-State = tuple[tl.tensor, tl.tensor, tl.tensor]  # quoted in kernels, or Triton evaluates it
-
 _PAGE = tl.constexpr(PAGE_TOKENS)
-_LOWEST = tl.constexpr(-1e30)  # finite, so that a row that sees no key yet has no NaN
 _MERGED_AT_ONCE = 16
 _GRID_LIMIT = 65_535
 
@@ -41,69 +37,14 @@ class Operands:
     values: Tensor | None = None
     ropes: Tensor | None = None
     query_ropes: Tensor | None = None
+    sinks: Tensor | None = None
+    selected: Tensor | None = None  # MLA's slots for each row, in place of a page table
 
     @property
     def sizes(self) -> tuple[int, int, int]:
         """The number of KV heads, the query heads of each, and their size."""
         _, kv_head_count, _, size = self.keys.shape
         return kv_head_count, self.out.values.shape[1] // size // kv_head_count, size
-
-
-@jit
-def _no_keys(ROWS: tl.constexpr, BLOCK: tl.constexpr) -> "State":
-    zeros = tl.zeros((ROWS,), tl.float32)
-    return zeros + _LOWEST, zeros, tl.zeros((ROWS, BLOCK), tl.float32)
-
-
-@jit
-def _scan(
-    state: "State",
-    queries: "tuple[tl.tensor, ...]",
-    keys: tl.tensor,
-    values: tl.tensor,
-    ropes: tl.tensor,
-    pages: tl.tensor,
-    start: tl.tensor,
-    stop: tl.tensor,
-    scale: float,
-    PAGE_STRIDE: tl.constexpr,
-    SIZE: tl.constexpr,
-    ROPE_SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
-    CAUSAL: tl.constexpr,  # false where every row sees every key
-) -> "State":
-    top, total, out = state
-    query, query_rope, positions = queries
-    for first in range(start, stop, KEYS):
-        slots = first + tl.arange(0, KEYS)
-        is_key = slots < stop
-        page = tl.load(pages + slots // _PAGE, is_key, 0).to(tl.int64)
-        places = page * PAGE_STRIDE + slots % _PAGE * (SIZE + ROPE_SIZE)
-        columns = tl.arange(0, query.shape[1])
-        key = load_tile(keys + places, is_key, columns, SIZE)
-        scores = add_matmul(tl.zeros((query.shape[0], KEYS), tl.float32), query, key)
-        if ropes is not None:
-            rope = load_tile(ropes + places, is_key, tl.arange(0, query_rope.shape[1]), ROPE_SIZE)
-            scores = add_matmul(scores, query_rope, rope)
-        if CAUSAL:
-            scores = tl.where(slots[None, :] <= positions[:, None], scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-        weights, kept = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
-        value = key if values is None else load_tile(values + places, is_key, columns, SIZE)
-        out *= kept[:, None]
-        out = tl.dot(weights.to(query.dtype), value.to(query.dtype), out, input_precision="ieee")
-        top, total = new_top, total * kept + tl.sum(weights, 1)
-    return top, total, out
-
-
-@jit
-def _merged(state: "State", later: "State") -> "State":
-    top = tl.maximum(state[0], later[0])
-    kept, added = tl.exp2(state[0] - top), tl.exp2(later[0] - top)
-    # Spelt out, because the compiler could fuse either multiply, and not always the same one.
-    total = tl.fma(state[1], kept, later[1] * added)
-    kept = tl.broadcast_to(kept[:, None], state[2].shape)
-    return top, total, tl.fma(state[2], kept, later[2] * added[:, None])
 
 
 @jit
@@ -116,16 +57,19 @@ def _attend(
     keys: tl.tensor,
     values: tl.tensor,
     ropes: tl.tensor,
+    sinks: tl.tensor,
     page_table: tl.tensor,
     totals: tl.tensor,
     items: tl.tensor,
     scale: float,
     QUERY_STRIDE: tl.constexpr,
     TABLE_STRIDE: tl.constexpr,
+    PAGE: tl.constexpr,
     PAGE_STRIDE: tl.constexpr,
     ROPE_SIZE: tl.constexpr,
     ROPE_BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
     EXACT: tl.constexpr,
     SEGMENT: tl.constexpr,
     FEWEST: tl.constexpr,
@@ -158,27 +102,27 @@ def _attend(
             query_rope = load_tile(own_ropes, is_row, tl.arange(0, ROPE_BLOCK), ROPE_SIZE)
         tile = query, query_rope, length - count + rows // GROUP
 
-        state = _no_keys(ROWS, BLOCK)
+        state = no_keys(ROWS, BLOCK)
         if EXACT:
-            for first in range(start, stop, SEGMENT):
-                segment = _scan(
-                    _no_keys(ROWS, BLOCK), tile, keys, values, ropes, pages,
-                    first, tl.minimum(first + SEGMENT, stop), scale,
-                    PAGE_STRIDE, SIZE, ROPE_SIZE, KEYS, True,
+            for first in range(start // SEGMENT * SEGMENT, stop, SEGMENT):
+                segment = scan_keys(
+                    no_keys(ROWS, BLOCK), tile, keys, values, ropes, pages,
+                    tl.maximum(first, start), tl.minimum(first + SEGMENT, stop), scale,
+                    PAGE, PAGE_STRIDE, SIZE, ROPE_SIZE, KEYS, WINDOW, True,
                 )  # fmt: skip
-                state = _merged(state, segment)
+                state = merged(state, segment)
         else:
-            if FEWEST > 1:
+            if FEWEST > 1 and not WINDOW:
                 seen_by_all = (length - count + first_row // GROUP) // KEYS * KEYS
                 middle = tl.maximum(start, tl.minimum(seen_by_all, stop))
-                state = _scan(
+                state = scan_keys(
                     state, tile, keys, values, ropes, pages, start, middle, scale,
-                    PAGE_STRIDE, SIZE, ROPE_SIZE, KEYS, False,
+                    PAGE, PAGE_STRIDE, SIZE, ROPE_SIZE, KEYS, WINDOW, False,
                 )  # fmt: skip
                 start = middle
-            state = _scan(
+            state = scan_keys(
                 state, tile, keys, values, ropes, pages, start, stop, scale,
-                PAGE_STRIDE, SIZE, ROPE_SIZE, KEYS, True,
+                PAGE, PAGE_STRIDE, SIZE, ROPE_SIZE, KEYS, WINDOW, True,
             )  # fmt: skip
 
         top, total, weighted = state
@@ -189,6 +133,8 @@ def _attend(
             tl.store(sums + 2 * places + 1, total, is_row)
             tl.store(slots + places[:, None] * SIZE + columns[None, :], weighted, inside)
         else:
+            if sinks is not None:
+                total += sink_weights(tl.load(sinks + heads), top)
             targets = out + token_heads[:, None] * SIZE + columns[None, :]
             tl.store(targets, weighted / total[:, None], inside)
 
@@ -198,6 +144,7 @@ def _merge(
     out: tl.tensor,
     slots: tl.tensor,
     sums: tl.tensor,
+    sinks: tl.tensor,
     totals: tl.tensor,
     merges: tl.tensor,
     LANES: tl.constexpr,  # how many parts are merged side by side
@@ -213,20 +160,23 @@ def _merge(
         head = tl.load(merge).to(tl.int64) + kv_head * GROUP
         first_slot = tl.load(merge + 1).to(tl.int64)
         part_count, row = tl.load(merge + 2), tl.load(merge + 3)
-        state = _no_keys(LANES, BLOCK)
+        state = no_keys(LANES, BLOCK)
         for start in range(0, part_count, LANES):
             numbers = start + tl.arange(0, LANES)
             is_part = numbers < part_count
             places = ((first_slot + numbers) * KV_HEADS + kv_head) * ROWS + row
             part = (
-                tl.load(sums + 2 * places, is_part, _LOWEST),
+                tl.load(sums + 2 * places, is_part, LOWEST),
                 tl.load(sums + 2 * places + 1, is_part, 0.0),
                 load_tile(slots + places * SIZE, is_part, columns, SIZE),
             )
-            state = _merged(state, part)
+            state = merged(state, part)
         top, total, weighted = state
         shares = tl.exp2(top - tl.max(top))
-        result = tl.sum(weighted * shares[:, None], 0) / tl.sum(total * shares)
+        whole = tl.sum(total * shares)
+        if sinks is not None:
+            whole += sink_weights(tl.load(sinks + head % (KV_HEADS * GROUP)), tl.max(top))
+        result = tl.sum(weighted * shares[:, None], 0) / whole
         tl.store(out + head * SIZE + columns, result, columns < SIZE)
 
 
@@ -242,17 +192,23 @@ def attend(launch: Launcher, operands: Operands, work: WorkItems) -> None:
     rows = min(token_bound, tiling.most * sequence_bound) * group
     tiles = max(blocks(rows, tiling.rows), sequence_bound)
     programs = blocks(tiling.programs, kv_head_count)
-    max_parts = blocks(batch.page_table.shape[1] * PAGE_TOKENS, tiling.segment)
+    table, paging = batch.page_table, (PAGE_TOKENS, operands.keys.stride(0))
+    if operands.selected is not None:  # a slot is a page of one token
+        table, paging = operands.selected, (1, operands.keys.stride(2))
+    most_keys = table.shape[1] * paging[0]
+    if work.window:
+        most_keys = min(most_keys, work.window + tiling.rows)
+    max_parts = blocks(most_keys, tiling.segment)
     shared = kv_head_count, group, size, padded(size, 16), tiling.rows
     # About a program for each tile, and enough to fill the card. They take further items in turn.
     launch(
         _attend,
         (kv_head_count, min(tiles * max_parts, max(tiles, programs), _GRID_LIMIT)),
         *(operands.out.values, slots, sums, operands.queries, operands.query_ropes),
-        *(operands.keys, operands.values, operands.ropes, batch.page_table),
+        *(operands.keys, operands.values, operands.ropes, operands.sinks, table),
         *(work.totals, work.items, operands.scale * math.log2(math.e)),
-        *(operands.queries.stride(0), batch.page_table.stride(0), operands.keys.stride(0)),
-        *(rope_size, padded(rope_size, 16), tiling.keys, launch.deterministic),
+        *(operands.queries.stride(0), table.stride(0), *paging),
+        *(rope_size, padded(rope_size, 16), tiling.keys, work.window, launch.deterministic),
         *(tiling.segment, tiling.fewest, *shared),
         num_warps=tiling.warps,
         num_stages=tiling.stages,
@@ -261,6 +217,6 @@ def attend(launch: Launcher, operands: Operands, work: WorkItems) -> None:
         launch(
             _merge,
             (kv_head_count, min(rows, 4 * programs)),
-            *(operands.out.values, slots, sums, work.totals, work.merges),
+            *(operands.out.values, slots, sums, operands.sinks, work.totals, work.merges),
             *(1 if launch.deterministic else _MERGED_AT_ONCE, *shared),
         )

@@ -3,6 +3,7 @@
 Pages lie layer by layer, so that a layer's attention stays within few of the GPU's own pages.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,7 +15,7 @@ from staffel_kernels.cuda.attention import Operands
 from staffel_kernels.cuda.block_copies import GpuCopier
 from staffel_kernels.cuda.launcher import Launcher
 from staffel_kernels.cuda.matrices import TritonHeadMatrices
-from staffel_kernels.cuda.paged_attention import PagedAttention
+from staffel_kernels.cuda.paged_attention import PagedAttention, SparseAttention
 from staffel_kernels.cuda.prompt_attention import Piece, PromptAttention, gather, join
 from staffel_kernels.cuda.rope import rotate_and_store
 from staffel_kernels.cuda.tiles import ANY_TOKENS
@@ -22,13 +23,17 @@ from staffel_kernels.interface.batch import Batch, Rows
 from staffel_kernels.interface.caches import LatentHeads, LatentRows
 from staffel_kernels.interface.shapes import AttentionShape, LatentShape
 
+_LARGEST_CUDNN_HEAD = 256
+
 
 class _Pages:
-    def __init__(self, launch: Launcher, layer_count: int, page_count: int, *shape: int) -> None:
+    def __init__(
+        self, launch: Launcher, layer_count: int, page_count: int, *shape: int, window: int = 0
+    ) -> None:
         self._launch = launch
         self._pages = launch.empty(layer_count, page_count, *shape, dtype=torch.bfloat16)
         self.blocks = GpuCopier(launch, self._pages)
-        self._paged = PagedAttention(launch)
+        self._paged = PagedAttention(launch, window)
         self._prompts: PromptAttention | None = None  # made by the first call, in an eager pass
 
     def _attend_paged(self, layer: int, operands: Operands, batch: Batch) -> None:
@@ -42,7 +47,9 @@ class _Pages:
 class TritonKvCache(_Pages):
     def __init__(self, launch: Launcher, shape: AttentionShape, page_count: int) -> None:
         page = 2, shape.kv_head_count, PAGE_TOKENS, shape.head_size
-        super().__init__(launch, shape.layer_count, page_count, *page)
+        super().__init__(launch, shape.layer_count, page_count, *page, window=shape.window)
+        # cuDNN's pieces have no mask for a window.
+        self._suits_cudnn = not shape.window and shape.head_size <= _LARGEST_CUDNN_HEAD
         heads = shape.head_count, shape.kv_head_count, shape.kv_head_count
         self._widths = [count * shape.head_size for count in heads]
 
@@ -55,7 +62,15 @@ class TritonKvCache(_Pages):
         key_pages, value_pages = self._pages[layer].unbind(1)
         rotate_and_store(self._launch, rows, key_pages, value_pages, cos_sin_cache, batch)
 
-    def attend(self, layer: int, out: Rows, qkv: Rows, scale: float, batch: Batch) -> None:
+    def attend(
+        self,
+        layer: int,
+        out: Rows,
+        qkv: Rows,
+        scale: float,
+        batch: Batch,
+        sinks: Tensor | None = None,
+    ) -> None:
         launch, (keys, values) = self._launch, self._pages[layer].unbind(1)
         _, kv_head_count, _, size = keys.shape
 
@@ -63,14 +78,15 @@ class TritonKvCache(_Pages):
             gather(launch, dense_keys, keys, batch, piece)
             gather(launch, dense_values, values, batch, piece)
 
-        if self._prompts is None:
+        if self._prompts is None and self._suits_cudnn:
             heads, shortest = (self._widths[0] // size, kv_head_count), 2 * prompt_attention.GRAIN
             self._prompts = PromptAttention(launch, batch, heads, (size, size), shortest)
-            self._prompts.compile(out.values, load)
-        self._attend_paged(layer, Operands(out, qkv.values, scale, keys, values), batch)
-        if launch.prefills:
+            self._prompts.compile(out.values, load, sinks)
+        operands = Operands(out, qkv.values, scale, keys, values, sinks=sinks)
+        self._attend_paged(layer, operands, batch)
+        if self._prompts and launch.prefills:
             queries = qkv.values[:, : self._widths[0]].view(len(qkv.values), -1, size)
-            self._prompts.attend(out.values, [queries], load, scale)
+            self._prompts.attend(out.values, [queries], load, scale, sinks)
 
 
 class TritonLatentCache(_Pages):
@@ -78,6 +94,7 @@ class TritonLatentCache(_Pages):
         self._head_count = shape.head_count
         self._sizes = [shape.latent_size, shape.rope_size]
         super().__init__(launch, shape.layer_count, page_count, 1, PAGE_TOKENS, sum(self._sizes))
+        self._sparse = SparseAttention(launch)
 
     def rotate_and_store(
         self, layer: int, rows: LatentRows, cos_sin_cache: Tensor, batch: Batch
@@ -87,10 +104,13 @@ class TritonLatentCache(_Pages):
         rotate_and_store(self._launch, new, ropes, latents, cos_sin_cache, batch)
 
     def attend(self, layer: int, out: Rows, rows: LatentRows, scale: float, batch: Batch) -> None:
-        latents, ropes = self._pages[layer].split(self._sizes, dim=3)
-        queries, query_ropes = rows.queries.values, rows.query_ropes.values
-        operands = Operands(out, queries, scale, latents, None, ropes, query_ropes)
-        self._attend_paged(layer, operands, batch)
+        self._attend_paged(layer, self._operands(layer, out, rows, scale), batch)
+
+    def attend_selected(
+        self, layer: int, out: Rows, rows: LatentRows, scale: float, selected: Tensor, batch: Batch
+    ) -> None:
+        operands = replace(self._operands(layer, out, rows, scale), selected=selected)
+        self._sparse.attend(layer, operands, batch)
 
     def attend_unabsorbed(
         self, layer: int, out: Rows, heads: LatentHeads, scale: float, batch: Batch
@@ -117,6 +137,11 @@ class TritonLatentCache(_Pages):
             self._prompts.compile(out.values, load)
         parts = heads.nope_queries.values, heads.query_ropes.values
         self._prompts.attend(out.values, [p.view(len(p), count, -1) for p in parts], load, scale)
+
+    def _operands(self, layer: int, out: Rows, rows: LatentRows, scale: float) -> Operands:
+        latents, ropes = self._pages[layer].split(self._sizes, dim=3)
+        queries, query_ropes = rows.queries.values, rows.query_ropes.values
+        return Operands(out, queries, scale, latents, None, ropes, query_ropes)
 
 
 def _expand(

@@ -84,6 +84,7 @@ def _merge_part(
     merged_sums: tl.tensor,
     part: tl.tensor,
     part_sums: tl.tensor,
+    sinks: tl.tensor,
     first_row: tl.tensor,
     count: int,
     part_first: int,
@@ -113,6 +114,8 @@ def _merge_part(
         tl.store(merged_sums + rows, sums, is_token)
         tl.store(merged + places, values, inside)
     else:
+        if sinks is not None:
+            values /= 1 + tl.exp(tl.load(sinks + head) - sums)[:, None]
         tl.store(out + first_row.to(tl.int64) * (HEADS * SIZE) + places, values, inside)
 
 
@@ -160,14 +163,21 @@ class PromptAttention:
             self._merged = launch.empty(self._most, heads[0], sizes[1], dtype=torch.float32)
             self._sums = launch.empty(self._most, heads[0], dtype=torch.float32)
 
-    def compile(self, out: Tensor, load: Load) -> None:
+    def compile(self, out: Tensor, load: Load, sinks: Tensor | None = None) -> None:
         """Compile the kernels, by launches that read no page and write no result."""
         if not self.is_usable:
             return
         load(Piece(0, 0, 0, GRAIN), self._keys[:GRAIN], self._values[:GRAIN])
-        self._merge(out, PrefillChunk(0, 0, 0, 0), self._values, self._sums, 0, (True, True))
+        self._merge(out, PrefillChunk(0, 0, 0, 0), self._values, self._sums, 0, (True, True), sinks)
 
-    def attend(self, out: Tensor, queries: Sequence[Tensor], load: Load, scale: float) -> None:
+    def attend(
+        self,
+        out: Tensor,
+        queries: Sequence[Tensor],
+        load: Load,
+        scale: float,
+        sinks: Tensor | None = None,
+    ) -> None:
         """`queries` are [tokens, heads, size], and make up each head side by side."""
         for chunk in self._launch.prefills:
             if self.is_usable and chunk.count >= self.shortest:
@@ -175,10 +185,16 @@ class PromptAttention:
                 for begin, end in pairwise(chunk.count * n // cuts for n in range(cuts + 1)):
                     first_row, start = chunk.first_row + begin, chunk.start + begin
                     cut = replace(chunk, first_row=first_row, start=start, count=end - begin)
-                    self._attend(out, queries, load, scale, cut)
+                    self._attend(out, queries, load, scale, cut, sinks)
 
     def _attend(
-        self, out: Tensor, queries: Sequence[Tensor], load: Load, scale: float, chunk: PrefillChunk
+        self,
+        out: Tensor,
+        queries: Sequence[Tensor],
+        load: Load,
+        scale: float,
+        chunk: PrefillChunk,
+        sinks: Tensor | None,
     ) -> None:
         device, offset = self._launch.device, chunk.start % GRAIN
         own = [each[chunk.first_row : chunk.first_row + chunk.count] for each in queries]
@@ -189,7 +205,9 @@ class PromptAttention:
             is_last = piece.stop > chunk.start
             rows = slice(piece.length) if is_last else slice(offset, offset + _rounded(chunk.count))
             part, sums = device.attend(self._queries[rows], keys, values, is_last, scale)
-            self._merge(out, chunk, part, sums, offset * is_last, (piece.first == 0, is_last))
+            self._merge(
+                out, chunk, part, sums, offset * is_last, (piece.first == 0, is_last), sinks
+            )
 
     def _merge(
         self,
@@ -199,13 +217,14 @@ class PromptAttention:
         sums: Tensor,
         part_first: int,
         is_first_and_last: tuple[bool, bool],
+        sinks: Tensor | None,
     ) -> None:
         _, head_count, size = self._merged.shape
         launch = self._launch
         launch(
             _merge_part,
             (max(1, blocks(chunk.count, _MERGED_TOKENS)), head_count),
-            *(out, self._merged, self._sums, part, sums, chunk.first_row, chunk.count),
+            *(out, self._merged, self._sums, part, sums, sinks, chunk.first_row, chunk.count),
             *(part_first, len(part), *map(int, is_first_and_last)),
             *(head_count, size, padded(size), _MERGED_TOKENS),
         )

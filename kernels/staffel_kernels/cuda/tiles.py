@@ -63,8 +63,12 @@ def expert_tiles(launch: Launcher, rows: int, is_gated: bool) -> list[MatmulTile
     return large + _SQUARE[:2]
 
 
-def attention_tilings(launch: Launcher, head_size: int) -> list[list[Tiling]]:
-    """A list for each range of new tokens."""
+def attention_tilings(
+    launch: Launcher, head_size: int, has_values: bool = False
+) -> list[list[Tiling]]:
+    """A list for each range of new tokens. MLA has no values apart from its keys."""
+    if has_values and head_size > 256:
+        return _huge_head_tilings(launch)
     is_long = head_size > 128
     if launch.deterministic:  # one tiling, so that prefill and decode are bit-identical
         only = (16, 32, 512, 8, 2, 128) if is_long else (64, 64, 512, 4, 2, 256)
@@ -88,6 +92,27 @@ def attention_tilings(launch: Launcher, head_size: int) -> list[list[Tiling]]:
             replace(wide, rows=max(16, wide.rows // 2), warps=4, programs=2 * wide.programs),
         ],
     ]
+
+
+def _huge_head_tilings(launch: Launcher) -> list[list[Tiling]]:
+    """Keys and values of 512 take twice the shared memory that MLA's latents do."""
+    if launch.deterministic:
+        return [[Tiling(1, ANY_TOKENS, 16, 16, 512, 8, 2, 128, 2)]]
+    narrow = Tiling(1, FEW_TOKENS, 16, 16, 256, 4, 2, 256, 6)
+    wide = Tiling(
+        FEW_TOKENS + 1, ANY_TOKENS, 64 if _is_roomy(launch) else 16, 16, 1024, 8, 2, 128, 3
+    )
+    return [
+        [narrow, replace(narrow, keys=32), replace(narrow, stages=5)],
+        [wide, replace(wide, keys=32), replace(wide, rows=32, keys=32)],
+    ]
+
+
+def sparse_tiling(launch: Launcher, head_count: int, latent_size: int) -> Tiling:
+    """For attention over selected tokens, where a tile holds heads of one token."""
+    narrow, *others = (each[0] for each in attention_tilings(launch, latent_size))
+    tiling = others[0] if others and head_count >= others[0].rows else narrow
+    return replace(tiling, fewest=1, most=1, segment=narrow.segment)
 
 
 def _is_roomy(launch: Launcher) -> bool:

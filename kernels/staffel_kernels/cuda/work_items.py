@@ -7,6 +7,8 @@ for each segment, whose result goes to a slot, and a second kernel merges those.
 
 The more work a step has, the longer its segments, so the slots suffice for any batch. Deterministic
 segments have one length, and if the slots run out, the remaining sequences stay whole.
+
+With a sliding window, a tile's keys and parts start at its first row's window.
 """
 
 import torch
@@ -51,6 +53,8 @@ def _plan(
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     EXACT: tl.constexpr,
+    WINDOW: tl.constexpr,
+    LIMIT: tl.constexpr,
 ) -> None:
     """List one sequence's items, and its rows that need a merge."""
     sequence, numbers = tl.program_id(0), tl.arange(0, SEQUENCES)
@@ -59,10 +63,17 @@ def _plan(
     counts = tl.load(starts + numbers + 1, is_live, 0) - firsts
     is_ours = (counts >= fewest) & (counts <= most)
     lengths = tl.load(positions + firsts + counts - 1, is_ours, 0) + 1
+    if LIMIT:
+        lengths = tl.minimum(lengths, LIMIT)
     tiles = tl.where(is_ours, tl.cdiv(counts * GROUP, tile_rows), 0)
-    share = tl.maximum(tl.sum(tiles.to(tl.int64) * lengths) // wanted_items + 1, segment)
-    parts = tl.cdiv(lengths, segment if EXACT else share.to(tl.int32))
-    slots = tl.where((lengths > share) & (tiles * parts <= slot_count), tiles * parts, 0)
+    # The most keys that a tile sees, and how far they reach from where its first part starts.
+    seen, spans, grain = lengths, lengths, segment if EXACT else tile_keys
+    if WINDOW:
+        seen = tl.minimum(lengths, tl.minimum(counts - 1, tl.cdiv(tile_rows - 1, GROUP)) + WINDOW)
+        spans = tl.minimum(lengths, seen + grain - 1)
+    share = tl.maximum(tl.sum(tiles.to(tl.int64) * seen) // wanted_items + 1, segment)
+    parts = tl.cdiv(spans, segment if EXACT else share.to(tl.int32))
+    slots = tl.where((seen > share) & (tiles * parts <= slot_count), tiles * parts, 0)
     parts = tl.where((slots > 0) & (tl.cumsum(slots, 0) <= slot_count), parts, 1)
     merged_rows = tl.where(parts > 1, counts * GROUP, 0)
     if sequence == 0:
@@ -72,13 +83,19 @@ def _plan(
     is_this, first_slot = numbers == sequence, _sum_before(slots, sequence)
     first, count, length = _pick(firsts, is_this), _pick(counts, is_this), _pick(lengths, is_this)
     part_count, item_count = _pick(parts, is_this), _pick(tiles * parts, is_this)
-    part_keys = segment if EXACT else tl.cdiv(length, part_count * tile_keys) * tile_keys
+    span = _pick(spans, is_this)
+    part_keys = segment if EXACT else tl.cdiv(span, part_count * tile_keys) * tile_keys
     items += _sum_before(tiles * parts, sequence) * ITEM_WORDS
     for lane in range(0, item_count, _LANES):
         own = lane + tl.arange(0, _LANES)
         first_row, start = own // part_count * tile_rows, own % part_count * part_keys
+        if WINDOW:
+            oldest = tl.maximum(length - count + first_row // GROUP + 1 - WINDOW, 0)
+            start += oldest // grain * grain
         stop = tl.minimum(length - count + (first_row + tile_rows - 1) // GROUP + 1, length)
         stop = tl.where(part_count > 1, tl.minimum(stop, start + part_keys), stop)
+        if WINDOW:
+            start = tl.maximum(start, oldest // tile_keys * tile_keys)
         slot = tl.where(part_count > 1, first_slot + own, -1)
         item = sequence, first, count, length, first_row, start, stop, slot
         for word in tl.static_range(ITEM_WORDS):
@@ -103,9 +120,18 @@ class WorkItems:
     """
 
     def __init__(
-        self, launch: Launcher, batch: Batch, tiling: Tiling, kv_heads: int, group: int, size: int
+        self,
+        launch: Launcher,
+        batch: Batch,
+        tiling: Tiling,
+        kv_heads: int,
+        group: int,
+        size: int,
+        window: int = 0,
+        limit: int = 0,
     ) -> None:
-        self.tiling, self.batch = tiling, batch
+        """With a `limit`, a longer sequence counts as having that many keys."""
+        self.tiling, self.batch, self.window, self._limit = tiling, batch, window, limit
         self._launch, self._kv_heads, self._group = launch, kv_heads, group
         self._slot_count = SLOT_VALUES // (kv_heads * tiling.rows * size)
         rows = len(batch.positions) * group
@@ -127,4 +153,6 @@ class WorkItems:
             # A split sequence has fewer than twice its share of the items.
             *(tiling.segment, max(1, min(wanted_items, self._slot_count // 2)), self._slot_count),
             *(padded(len(batch.page_table)), self._kv_heads, self._group, launch.deterministic),
+            *(self.window, self._limit),
+            num_warps=4 if len(batch.page_table) <= 1024 else 16,
         )

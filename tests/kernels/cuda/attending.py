@@ -5,6 +5,7 @@ import torch
 from staffel_kernels.interface.caches import LatentRows
 from staffel_kernels.interface.shapes import LatentShape
 from tests.kernels.buffers import (
+    NO_PAGE,
     Chunk,
     batch_of,
     random_cos_sin_cache,
@@ -17,7 +18,7 @@ from tests.kernels.cuda.comparing import blank, given, noise, placed, taken
 class Step:
     """Random new tokens after a random past. Slots that hold neither are poisoned."""
 
-    def __init__(self, shape, spans):
+    def __init__(self, shape, spans, has_sinks=False):
         self.shape, self.is_latent = shape, isinstance(shape, LatentShape)
         self.chunks = list(map(Chunk, scattered_pages([span.stop for span in spans]), spans))
         if self.is_latent:
@@ -30,11 +31,14 @@ class Step:
             widths = [self.width + 2 * shape.kv_head_count * size]
         self.rows = [noise(sum(map(len, spans)), width) for width in widths]
         self.cos_sin_cache = random_cos_sin_cache(max(span.stop for span in spans), rope_size)
-        self.blocks = {}
+        self.sinks = noise(shape.head_count) + 4 if has_sinks else None
+        self.window, self.blocks = 0 if self.is_latent else shape.window, {}
         for chunk in self.chunks:
             for number, page in enumerate(chunk.pages):
                 block = noise(shape.block_bytes // 32 // size, 16, size).bfloat16()
                 block[:, max(0, chunk.positions.start - 16 * number) :] = torch.nan
+                if self.window:
+                    block[:, : max(0, self._oldest(chunk) - 16 * number)] = torch.nan
                 self.blocks[page] = block.view(torch.uint8).numpy().tobytes()
 
     def cache(self, kernels):
@@ -45,8 +49,19 @@ class Step:
 
     def attend(self, kernels, cache, chunks=None, taking=slice(None)):
         rows = [given(kernels, values[taking]) for values in self.rows]
-        out, batch = blank(kernels, int(rows[0].count), self.width), batch_of(chunks or self.chunks)
+        out, batch = blank(kernels, int(rows[0].count), self.width), self.batch(chunks)
         rows, batch = LatentRows(*rows) if self.is_latent else rows[0], placed(kernels, batch)
         cache.rotate_and_store(1, rows, placed(kernels, self.cos_sin_cache), batch)
-        cache.attend(1, out, rows, 2 / (self.width // self.shape.head_count) ** 0.5, batch)
+        sinks = [] if self.sinks is None else [placed(kernels, self.sinks)]
+        cache.attend(1, out, rows, 2 / (self.width // self.shape.head_count) ** 0.5, batch, *sinks)
         return taken(out)
+
+    def batch(self, chunks=None):
+        """The entries before a chunk's first window point far outside the cache."""
+        batch = batch_of(chunks := chunks or self.chunks)
+        for pages, chunk in zip(batch.page_table, chunks, strict=True):
+            pages[: self._oldest(chunk) // 16] = NO_PAGE
+        return batch
+
+    def _oldest(self, chunk):
+        return max(0, chunk.positions.start + 1 - self.window) if self.window else 0

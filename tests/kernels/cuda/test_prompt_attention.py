@@ -1,6 +1,7 @@
 """Long prefill chunks go to dense attention, in few shapes. The grain is scaled down to fit."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -64,6 +65,13 @@ def test_long_chunks_are_attended_in_pieces_of_planned_shapes(device, calls):
     ]
     assert set(used) < set(planned)
     assert len(planned) == 29
+
+
+@pytest.mark.parametrize(("window", "is_used"), [(0, True), (20, False)])
+def test_it_takes_sinks_but_no_window(device, calls, window, is_used):
+    step = Step(replace(SHAPE, window=window), [range(37, 70)], has_sinks=True)
+    assert_right(attended(device, step), step)
+    assert bool(calls) == is_used
 
 
 @pytest.mark.parametrize("fault", ["its results are wrong", "no plan"])
