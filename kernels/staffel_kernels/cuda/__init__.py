@@ -16,8 +16,10 @@ from staffel_kernels.cuda.caches import TritonKvCache, TritonLatentCache
 from staffel_kernels.cuda.device import Device
 from staffel_kernels.cuda.experts import TritonExperts
 from staffel_kernels.cuda.graph_runner import GRAPH_SIZES, CudaGraphRunner
+from staffel_kernels.cuda.indexer import TritonIndexerCache
 from staffel_kernels.cuda.launcher import Launcher
 from staffel_kernels.cuda.matrices import TritonHeadMatrices, TritonMatrix, TritonSwiGlu
+from staffel_kernels.cuda.recurrent_cache import TritonRecurrentCache
 from staffel_kernels.cuda.routing import route
 from staffel_kernels.cuda.rows import add_rms_norm, norm_heads, norm_rows, sum_squares, take_rows
 from staffel_kernels.cuda.tuning import Tuner
@@ -27,7 +29,9 @@ from staffel_kernels.interface.shapes import (
     Activation,
     AttentionShape,
     GateFunction,
+    IndexerShape,
     LatentShape,
+    RecurrentShape,
     Routing,
 )
 from staffel_kernels.interface.weights import ExpertWeights, TopK
@@ -85,6 +89,14 @@ class TritonKernels:
 
     def latent_cache(self, shape: LatentShape, page_count: int) -> TritonLatentCache:
         return TritonLatentCache(self._launch, shape, page_count)
+
+    def indexer_cache(self, shape: IndexerShape, page_count: int) -> TritonIndexerCache:
+        return TritonIndexerCache(self._launch, shape, page_count)
+
+    def recurrent_cache(
+        self, shape: RecurrentShape, page_count: int, slot_count: int
+    ) -> TritonRecurrentCache:
+        return TritonRecurrentCache(self._launch, shape, page_count, slot_count)
 
     def add_rms_norm(
         self,

@@ -1,4 +1,4 @@
-"""Copies pages to and from pinned memory on the copy stream: one kernel and one copy a batch."""
+"""Copies pages to and from pinned memory on the copy stream."""
 
 import threading
 from collections.abc import Sequence
@@ -7,6 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from staffel_kernels.cuda.device import Device
 from staffel_kernels.cuda.launcher import Launcher, blocks, jit
 from staffel_kernels.interface.block_ring import BlockRing, Wait, batch_blocks
 
@@ -32,7 +33,7 @@ def _copy_blocks(
 
 
 class GpuCopier(BlockRing):
-    """The `BlockCopier` of bf16 pages that lie as [layer, page, ...]."""
+    """The `BlockCopier` of bf16 pages that lie as [layer, page, ...]. A kernel gathers them."""
 
     def __init__(self, launch: Launcher, pages: Tensor) -> None:
         self._launch, self._device = launch, launch.device
@@ -62,8 +63,7 @@ class GpuCopier(BlockRing):
 
     def _copy(self, pages: Sequence[int], gather: bool) -> None:
         layer_count, page_count, size = self._bits.shape
-        if not 0 <= min(pages) <= max(pages) < page_count:
-            raise ValueError(f"one of the pages {list(pages)} is outside the cache")
+        _check(pages, page_count)
         self._device.upload(self._page_ids[: len(pages)], torch.tensor(pages, dtype=torch.int32))
         self._launch(
             _copy_blocks,
@@ -71,3 +71,33 @@ class GpuCopier(BlockRing):
             *(self._bits, self._staged.view(torch.int16), self._page_ids),
             *(page_count, size, gather, _COPIED_AT_ONCE),
         )
+
+
+class WholePageCopier(BlockRing):
+    """The `BlockCopier` of pages that each lie as their block. It stages nothing on the device."""
+
+    def __init__(self, device: Device, pages: Tensor) -> None:
+        self._device, self._bytes = device, pages.view(torch.uint8)
+        super().__init__(self._bytes.shape[1], device.pinned, self._download, self._upload)
+
+    def _download(self, pages: Sequence[int], host: Tensor) -> Wait:
+        return self._copy(list(host), self._views(pages))
+
+    def _upload(self, pages: Sequence[int], host: Tensor) -> Wait:
+        return self._copy(self._views(pages), list(host))
+
+    def _views(self, pages: Sequence[int]) -> list[Tensor]:
+        _check(pages, len(self._bytes))
+        return [self._bytes[page] for page in pages]
+
+    def _copy(self, targets: list[Tensor], sources: list[Tensor]) -> Wait:
+        def work() -> None:
+            for target, source in zip(targets, sources, strict=True):
+                self._device.copy(target, source)
+
+        return self._device.on_copy_stream(work)
+
+
+def _check(pages: Sequence[int], page_count: int) -> None:
+    if not 0 <= min(pages) <= max(pages) < page_count:
+        raise ValueError(f"one of the pages {list(pages)} is outside the cache")

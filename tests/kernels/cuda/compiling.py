@@ -17,6 +17,7 @@ from staffel_engine.config.layout import Layout, Shard
 from staffel_engine.contracts.step import Capacity
 from staffel_engine.runner.model_runner import ModelRunner
 from staffel_kernels.cuda import TritonKernels, packing
+from tests.kernels.cuda import layers
 from tests.kernels.cuda.models import KIMI_K25, LLAMA_8B, RandomCheckpoint
 
 # From the CUDA programming guide: the most that a thread block can have.
@@ -74,8 +75,7 @@ class CompilingDevice:
     call = linear = record = upload = copy = nothing
 
 
-def compile_all(capability):
-    device = CompilingDevice(capability)
+def compile_models(device):
     packing._indices = lambda flags: flags.new_empty(1, dtype=torch.int64)  # they have no values
     for model, (config, layout, step_tokens, modes) in MODELS.items():
         checkpoint = RandomCheckpoint(config | {"num_hidden_layers": 2}, shapes_only=True)
@@ -87,6 +87,20 @@ def compile_all(capability):
             ModelRunner(checkpoint, kernels, capacity, shard=shard).prepare()
             for key in [key for key in device.compiled if key not in known]:
                 yield {"model": model} | mode | _facts(device.compiled[key])
+
+
+def compile_layers(device):
+    known = set(device.compiled)
+    for model in layers.launch_all(device):
+        for key in [key for key in device.compiled if key not in known]:
+            known.add(key)
+            yield {"model": model} | _facts(device.compiled[key])
+
+
+def compile_all(capability):
+    device = CompilingDevice(capability)
+    yield from compile_models(device)
+    yield from compile_layers(device)
 
 
 def _facts(kernel):

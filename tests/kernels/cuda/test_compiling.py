@@ -1,4 +1,4 @@
-"""Every kernel compiles for real GPUs, at the shapes of Llama 3.1 8B and Kimi K2.5."""
+"""Every kernel compiles for real GPUs, at the shapes of real models."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import pytest
 from staffel_kernels import cuda
 from tests.kernels.cuda.compiling import SHARED_BYTES
 
-MATMULS = {"_attend", "_matmul", "_grouped_matmul"}
+MATMULS = {"_attend", "_matmul", "_grouped_matmul", "_scan_blocks", "_score_keys"}
 
 
 def launched_kernels():
