@@ -82,6 +82,7 @@ class Rig:
         overlap_scheduling=False,
         bounded=None,
         snapshot_pages=0,
+        make_runner=lambda capacity: FakeRunner(capacity, VOCAB_SIZE),
     ):
         """`snapshot_pages` are those of the `bounded` group beyond the fewest that it can have."""
         needed = bounded.min_pages(max_sequences, step_tokens) if bounded else 0
@@ -97,12 +98,13 @@ class Rig:
         drafter = drafter and oracle_drafter(drafter)
         self.scheduler = Scheduler(capacity, self.cost_model, drafter, stages, overlap_scheduling)
         self.overlap_scheduling = overlap_scheduling
-        self.runner = FakeRunner(capacity, VOCAB_SIZE)
+        self.runner = make_runner(capacity)
         self.store = {} if store is None else store
         self.steps, self.fetches, self.saves = deque(), deque(), deque()
         self.mask_calls = []
         self.slow_masks = set()  # the requests whose mask calls stay unanswered
         self.outputs = defaultdict(list)
+        self.sampled = defaultdict(list)  # the same, with any log-probabilities
         self.scores = defaultdict(dict)  # by position
         self.positions = {}  # of each request's next token
         self.last = {}  # each request's last Tokens
@@ -219,6 +221,16 @@ class Rig:
         while self.saves:
             self.finish_save()
 
+    def hand_off(self, prefill, request_id, prompt):
+        """Run a request that asks for prefill to its end, with another rig as prefill worker."""
+        self.settle()
+        [wanted] = [e for e in self.events if e.request_id == request_id]
+        prefill.prefill_only(request_id, prompt[:-1], wanted.held_block_count)
+        prefill.settle()
+        while prefill.events:
+            self.scheduler.announce(prefill.events.pop(0), "node")
+        self.settle()
+
     def settle(self):
         assert not all(self.turn() for _ in range(10_000)), "it never comes to rest"
 
@@ -243,6 +255,7 @@ class Rig:
                 assert event.position == self.positions[event.request_id]
                 self.positions[event.request_id] += len(event.sampled)
                 self.outputs[event.request_id] += [token.token_id for token in event.sampled]
+                self.sampled[event.request_id] += event.sampled
                 self.last[event.request_id] = event
                 self.cache_hits.setdefault(event.request_id, event.cache_hits)
             elif isinstance(event, PromptScores):

@@ -16,7 +16,7 @@ def with_routing(**changes):
 
 
 def with_mixers(**changes):
-    """Change each mixer in which the first of these fields is set. A function gets the old value."""
+    """Change each mixer in which the first of these fields is set. A function maps old to new."""
 
     def changed(mixer):
         if not getattr(mixer, next(iter(changes)), None):

@@ -80,7 +80,7 @@ class FakeRunner:
         padding=0,
         snapshot_bytes=0,
     ):
-        """`padding` makes blocks that many bytes longer, and `snapshot_bytes` the bounded group's."""
+        """`padding` lengthens blocks by so many bytes, and `snapshot_bytes` a bounded group's."""
         self.blocks = [
             DirectCopier(self.block_bytes + padding, self._read_block, self._write_block)
         ]

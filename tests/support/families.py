@@ -223,6 +223,11 @@ CONFIGS = {
     "deepseek_v32": _mla("DeepseekV32ForCausalLM", "deepseek_v32", **_INDEXER),
     "glm5": _mla("GlmMoeDsaForCausalLM", "glm_moe_dsa", **_INDEXER, index_topk_pattern="FFS"),
 }
+# Those with a sliding window or a recurrent state.
+BOUNDED = [
+    *("qwen3_5", "qwen3_5_moe", "qwen3_next", "granite_4_h", "granite_4_h_groups"),
+    *("gpt_oss", "gemma3", "gemma4", "gemma4_moe", "mistral_window", "ministral", "qwen2_window"),
+]
 
 
 @dataclass(frozen=True)
@@ -266,11 +271,12 @@ def build(folder, config):
 
 
 def transformers_model(config):
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     settings = json.loads(json.dumps(config))  # a copy, because transformers writes to it
     model_type = settings.pop("model_type").replace("kimi_k2", "deepseek_v3")
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+    kind = AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
+    return kind.from_config(AutoConfig.for_model(model_type, **settings))
 
 
 def _random_tensors(folder, config):

@@ -10,18 +10,15 @@ import torch
 from typer.testing import CliRunner
 
 from staffel_cli.main import app
-from staffel_engine.checkpoint.checkpoint import Checkpoint, _Entry
-from staffel_engine.config.families import read_config
 from staffel_engine.config.footprint import footprint
 from staffel_engine.contracts.step import Capacity
 from staffel_engine.runner.model_runner import ModelRunner
-from staffel_kernels.reference import ReferenceKernels
 from tests.support import kimi
 from tests.support.families import transformers_model
 from tests.support.mesh import COMMAND
+from tests.support.meta import MetaCheckpoint, MetaKernels
 
 GIB = 1 << 30
-DTYPES = {torch.bfloat16: "BF16", torch.float32: "F32", torch.int32: "I32", torch.int64: "I64"}
 
 
 @pytest.fixture(scope="module")
@@ -51,35 +48,11 @@ def published_tensors():
     return {f"language_model.{name}": tensor for name, tensor in tensors.items()}
 
 
-class MetaCheckpoint(Checkpoint):
-    def __init__(self, folder, tensors):
-        self.folder, self.config = folder, read_config(folder)
-        self.unused, self._tensors = set(tensors), tensors
-        self._entries = {
-            n: _Entry(folder, DTYPES[t.dtype], (*t.shape,)) for n, t in tensors.items()
-        }
-
-    def check(self, name, *arguments):
-        super().check(name, *arguments)
-        self.unused.remove(name)
-
-    def read(self, name, spans):
-        assert [len(span) for span in spans] == list(self._tensors[name].shape)
-        return self._tensors[name]
-
-    def close(self):
-        pass
-
-
-class MetaKernels(ReferenceKernels):
-    device = torch.device("meta")
-
-
 def test_it_builds_on_the_meta_device_from_every_text_tensor(folder):
     checkpoint = MetaCheckpoint(folder, published_tensors())
     assert len(checkpoint.unused) > 60 * 384 * 9
     runner = ModelRunner(checkpoint, MetaKernels(), Capacity(1, 16, 16, 1))
-    assert not checkpoint.unused
+    assert all(name.endswith(".weight_shape") for name in checkpoint.unused)  # only checked
     assert runner.blocks[0].block_bytes == 16 * 70_272
     assert runner.weight_bytes == pytest.approx(594e9, rel=0.002)
     assert runner.weight_bytes == pytest.approx(footprint(runner.shard).held_bytes, rel=1e-5)

@@ -102,7 +102,7 @@ def test_another_runner_continues_from_copied_blocks(name, kernels, tiny_models)
     checkpoint, token_ids = Checkpoint(tiny_models[name].folder), random_tokens(40)
     source, target = (ModelRunner(checkpoint, kernels, CAPACITY) for _ in range(2))
     run(source, [chunk(token_ids, 0, 32, [4, 1])])
-    target.blocks.write_blocks([6, 8], fill_from(source.blocks.read_blocks([4, 1])))
+    target.blocks[0].write_blocks([6, 8], fill_from(source.blocks[0].read_blocks([4, 1])))
     expected = run(source, [chunk(token_ids, 32, 40, [4, 1, 0], 1)])
     assert run(target, [chunk(token_ids, 32, 40, [6, 8, 2], 1)]) == expected
     assert run(target, [chunk(token_ids, 32, 40, [6, 6, 2], 1)]) != expected

@@ -19,7 +19,9 @@ _SAMPLING_BYTES = 3 * 4  # for each sequence and token id: logits, a scratch cop
 _GATHER_BYTES = 2 * 4  # more with tensor parallelism: a rank's own logits, and the ranks' pieces
 _SAMPLING_SHARE = 0.25  # of the spare memory, at most, unless the sequence limit is set
 _MIN_SEQUENCES = 8
-_RUNNING_SHARE = 1 / 3  # of the pool's memory, at most, for running sequences' windows or state
+# The most of the pool's memory that running sequences' windows or states get: beside layers that
+# keep every token, and without any.
+_RUNNING_SHARE, _LONE_RUNNING_SHARE = 1 / 3, 3 / 4
 _SNAPSHOT_SHARE = 1 / 2  # cached snapshots get this much for each byte of the full group
 _MAX_EMPTY_PAGES = 1 << 20  # of a full group without layers, whose pages only name blocks
 
@@ -89,9 +91,8 @@ def choose_capacity(
     free_bytes = spare_bytes - set_pages * block_bytes
     affordable = max(_MIN_SEQUENCES, int(free_bytes * _SAMPLING_SHARE) // max(1, sequence_bytes))
     if bounded and (each := bounded.needed_bytes(1, 1) - bounded.needed_bytes(0, 1)):
-        affordable = min(
-            affordable, max(1, int(free_bytes * defaults.pool_share * _RUNNING_SHARE) // each)
-        )
+        share = defaults.pool_share * (_RUNNING_SHARE if block_bytes else _LONE_RUNNING_SHARE)
+        affordable = min(affordable, max(1, int(free_bytes * share) // each))
     step_tokens, sequences = _step_size(settings, defaults, affordable)
     running_bytes = bounded.needed_bytes(sequences, step_tokens) if bounded else 0
     spare_bytes -= sequences * sequence_bytes + running_bytes
