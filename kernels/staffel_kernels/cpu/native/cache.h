@@ -31,5 +31,6 @@ INLINE uint16_t *values_at(const Cache *cache, int64_t layer, int64_t kv_head, i
 }
 
 INLINE uint16_t *latent_at(const Cache *cache, int64_t layer, int64_t slot) {
-    return values_at(cache, layer, 0, slot / PAGE_TOKENS) + slot % PAGE_TOKENS * cache->value_stride;
+    uint16_t *page = values_at(cache, layer, 0, slot / PAGE_TOKENS);
+    return page + slot % PAGE_TOKENS * cache->value_stride;
 }

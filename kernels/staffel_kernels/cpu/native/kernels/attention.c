@@ -72,12 +72,13 @@ static Error block_task(const void *job, int64_t index) {
     const Attend *call = plan->call;
     const QueryBlock *block = &plan->blocks[index];
     Scratch scratch = gather_queries(call, block);
-    float *totals = scratch.queries ? allocate_partials(&call->cache, 2 * block->query_count) : NULL;
+    int64_t count = block->query_count;
+    float *totals = scratch.queries ? allocate_partials(&call->cache, 2 * count) : NULL;
     if (!totals) {
         free(scratch.queries);
         return OUT_OF_MEMORY;
     }
-    float *partials = totals + block->query_count * partial_width(&call->cache);
+    float *partials = totals + count * partial_width(&call->cache);
     Span segments = units_seen(call, block, SEGMENT_TOKENS);
     for (int64_t segment = segments.first; segment < segments.end; segment++) {
         if (plan->split_partials)
@@ -120,7 +121,8 @@ static Error add_sequence(Plan *plan, int64_t index) {
     }
     for (int64_t row = chunk.first_row; row < end_row; row++) {
         Indices slots = {selected_at(&call->selection, row), call->selection.top_k};
-        if (!all_below(slots, seen_by_row(call, row).end, page_count * PAGE_TOKENS)) return BAD_SLOT;
+        if (!all_below(slots, seen_by_row(call, row).end, page_count * PAGE_TOKENS))
+            return BAD_SLOT;
         add_blocks(plan, slots.values, row, row + 1);
     }
     return NULL;

@@ -17,9 +17,9 @@ typedef struct {
     Rows ropes;  // with a latent cache, the rotated part of each query; else all zeros
     double scale;
     Sequences sequences;
-    int64_t window;        // 0 for none
-    const float *sinks;    // [head], or NULL
-    Selection selection;   // for sparse attention; else all zeros
+    int64_t window;       // 0 for none
+    const float *sinks;   // [head], or NULL
+    Selection selection;  // for sparse attention; else all zeros
 } Attend;
 
 // A KV head's queries are numbered row * group size + the head's place within its group.

@@ -139,12 +139,28 @@ static State load_state(const Walk *walk, int64_t head, float *copy) {
     return (State){copy, copy};
 }
 
+static Stripe next_stripe(const Walk *walk, const Rows *rows, int64_t column, int64_t width) {
+    uintptr_t row_bytes = rows->width * sizeof(float);
+    uintptr_t address = (uintptr_t)(rows->values + column);
+    address += row_of(&walk->chunk, walk->start + PAGE_TOKENS) * row_bytes;
+    bool is_needed = walk->start + PAGE_TOKENS < walk->chunk.end;
+    return (Stripe){address, address + is_needed * width * sizeof(float), row_bytes};
+}
+
 static void complete_block(const Walk *walk, int64_t head, State *state) {
     const RecurrentStep *step = &walk->call->step;
     int64_t size = step->cache.value_size, stride = walk->block.value_stride;
     float *page = page_after(&step->cache, &walk->chunk, walk->start / PAGE_TOKENS);
     float *next = page && size == stride ? matrix_in(page, step, head) : state->copy;
-    advance_state(next, state->current, &walk->block);
+    int64_t keys = key_width(&step->cache), key_size = step->cache.key_size;
+    const Rows *qkv = &walk->call->qkv;
+    Stripe upcoming[STRIPE_COUNT] = {
+        next_stripe(walk, &walk->call->out, head * size, size),
+        next_stripe(walk, qkv, 2 * keys + head * size, size),
+        next_stripe(walk, qkv, keys + walk->key_head * key_size, key_size),
+        next_stripe(walk, qkv, walk->key_head * key_size, key_size),
+    };
+    advance_state(next, state->current, &walk->block, upcoming);
     state->current = next;
     for (int64_t i = 0; page && size != stride && i < step->cache.key_size; i++)
         copy_floats(matrix_in(page, step, head) + i * size, next + i * stride, size);
@@ -152,11 +168,10 @@ static void complete_block(const Walk *walk, int64_t head, State *state) {
 
 static void scan_head(Walk *walk, int64_t head, State *state) {
     Block *block = &walk->block;
-    // In a page the next head's matrix follows, and it is most likely this thread's next.
-    int64_t lead = state->current == state->copy ? 0 : block->key_size * block->value_stride;
     load_gates(walk, head);
     load_updates(walk, head);
-    read_state(block, state->current, (uintptr_t)state->current + lead * sizeof(float));
+    // In a page the next head's matrix follows, and it is most likely this thread's next.
+    read_state(block, state->current, state->current != state->copy);
     solve_tokens(block, block->is_delta ? 0 : walk->call->skip[head]);
     store_tokens(walk, head);
     if (block->fresh.end == PAGE_TOKENS) complete_block(walk, head, state);

@@ -1,5 +1,5 @@
-// The inner loops of the recurrent scan: one block of 16 tokens, in the chunked form. With S the
-// state before the block, G the running sum of log decays within it, and D[t][j] = exp(G[t] - G[j]):
+// The inner loops of the recurrent scan: one block of 16 tokens, in the chunked form. S is the
+// state before the block, G the running sum of log decays within it, and D[t][j] exp(G[t] - G[j]).
 //
 //   delta   u[t] = beta[t] (v[t] - exp(G[t]) k[t] S - sum over j < t of D[t][j] (k[t] . k[j]) u[j])
 //   mamba2  u[t] = step[t] v[t]
@@ -22,7 +22,7 @@ typedef struct {
     Span fresh;                        // the block's tokens that are in this chunk
 
     // Shared by the heads of a key head.
-    float *queries_and_keys;                      // [token, query or key, key stride]
+    float *queries_and_keys;                     // [token, query or key, key stride]
     float query_dots[PAGE_TOKENS][PAGE_TOKENS];  // q[t] . k[j]
     float key_dots[PAGE_TOKENS][PAGE_TOKENS];    // k[t] . k[j]
 
@@ -71,8 +71,9 @@ static void find_dots(Block *block) {
 }
 
 // `spacing` is 1 to take queries and keys, or 2 to take queries alone.
-INLINE void read_tile(int rows, const Block *block, int64_t row, int64_t spacing, const float *state,
-                      uintptr_t ahead) {
+INLINE void read_tile(int rows, const Block *block, int64_t row, int64_t spacing,
+                      const float *state, bool prefetches) {
+    uintptr_t ahead = (uintptr_t)(state + block->key_size * block->value_stride);
     int64_t width = block->value_stride, stride = spacing * block->key_stride;
     const float *x = block->queries_and_keys + row * block->key_stride;
     for (int64_t column = 0; column < width; column += tile_vectors(rows) * LANES) {
@@ -82,7 +83,7 @@ INLINE void read_tile(int rows, const Block *block, int64_t row, int64_t spacing
             vec entries[TILE_VECTORS];
             UNROLL for (int v = 0; v < tile_vectors(rows); v++, ahead += CACHE_LINE_BYTES) {
                 entries[v] = vec_load(state + i * width + column + v * LANES);
-                prefetch_to_l2(ahead);
+                if (prefetches) prefetch_to_l2(ahead);
             }
             tile_add(&tile, rows, x + i, stride, entries);
         }
@@ -90,12 +91,17 @@ INLINE void read_tile(int rows, const Block *block, int64_t row, int64_t spacing
     }
 }
 
-// Computes q S and k S. Meanwhile it prefetches a matrix of the state's size from `ahead`.
-static void read_state(const Block *block, const float *state, uintptr_t ahead) {
+// Computes q S and k S. With `prefetches`, the first pass also fetches the matrix after `state`.
+static void read_state(const Block *block, const float *state, bool prefetches) {
     int64_t spacing = block->is_delta ? 1 : 2, end = 2 * block->fresh.end;
     for (int64_t row = 2 * block->fresh.first, rows; row < end; row += rows * spacing) {
         rows = tile_height((end - row) / spacing);
-        WITH_CONSTANT_ROWS(read_tile, rows, block, row, spacing, state, ahead);
+        if (prefetches) {
+            WITH_CONSTANT_ROWS(read_tile, rows, block, row, spacing, state, true);
+        } else {
+            WITH_CONSTANT_ROWS(read_tile, rows, block, row, spacing, state, false);
+        }
+        prefetches = false;
     }
 }
 
@@ -130,7 +136,8 @@ INLINE void solve_token(bool is_delta, const Block *block, int64_t t, float skip
         UNROLL for (int v = 0; v < TILE_VECTORS; v++) {
             vec own = vec_mul(strength, updates[v]);
             vec_store(update + column + v * LANES, own);
-            vec_store(output + column + v * LANES, vec_fma(vec_splat(to_output[t]), own, outputs[v]));
+            outputs[v] = vec_fma(vec_splat(to_output[t]), own, outputs[v]);
+            vec_store(output + column + v * LANES, outputs[v]);
         }
     }
 }
@@ -144,15 +151,37 @@ static void solve_tokens(const Block *block, float skip) {
     }
 }
 
+// Some columns of the next block's rows, [address, end) in the first. The processor's own
+// prefetcher does not follow rows that lie so far apart.
+typedef struct {
+    uintptr_t address, end, row_bytes;
+} Stripe;
+
+enum { STRIPE_COUNT = 4 };  // the outputs, values, keys and queries
+
+// Takes one cache line's width off the stripes. Once they are used up, its rows are all one.
+INLINE Stripe take_line(Stripe *stripes) {
+    Stripe *stripe = stripes;
+    while (stripe->address >= stripe->end && stripe < stripes + STRIPE_COUNT - 1) stripe++;
+    Stripe line = *stripe;
+    if (stripe->address >= stripe->end)
+        line.row_bytes = 0;
+    else
+        stripe->address += CACHE_LINE_BYTES;
+    return line;
+}
+
 INLINE void advance_tile(int rows, float *next, const float *state, const Block *block, int64_t row,
-                         float decay) {
+                         float decay, Stripe *upcoming) {
     int64_t width = block->value_stride, stride = 2 * block->key_stride;
     const float *keys = key_at(block, 0) + row, *all_updates = block->updates;
     for (int64_t column = 0; column < width; column += tile_vectors(rows) * LANES) {
         Tile tile;
         tile_load(&tile, rows, state + row * width + column, width);
         EACH_SUM(rows) tile.sums[r][v] = vec_mul(tile.sums[r][v], vec_splat(decay));
+        Stripe line = take_line(upcoming);
         ROLLED for (int64_t j = 0; j < PAGE_TOKENS; j++) {
+            prefetch_to_l2(line.address + j * line.row_bytes);
             vec updates[TILE_VECTORS];
             UNROLL for (int v = 0; v < tile_vectors(rows); v++)
                 updates[v] = vec_load(all_updates + j * width + column + v * LANES);
@@ -163,7 +192,8 @@ INLINE void advance_tile(int rows, float *next, const float *state, const Block 
 }
 
 // Writes the state after a whole block, and overwrites the updates. `next` may be `state`.
-static void advance_state(float *next, const float *state, const Block *block) {
+// Meanwhile it prefetches the stripes.
+static void advance_state(float *next, const float *state, const Block *block, Stripe *upcoming) {
     vec last = vec_splat(block->log_decays[PAGE_TOKENS - 1]);
     float decays[LANES], decay = vec_first(vec_decay(last));
     vec_store(decays, vec_decay(vec_sub(last, vec_load(block->log_decays))));
@@ -174,6 +204,6 @@ static void advance_state(float *next, const float *state, const Block *block) {
     }
     for (int64_t row = 0, rows; row < block->key_size; row += rows) {
         rows = tile_height(block->key_size - row);
-        WITH_CONSTANT_ROWS(advance_tile, rows, next, state, block, row, decay);
+        WITH_CONSTANT_ROWS(advance_tile, rows, next, state, block, row, decay, upcoming);
     }
 }

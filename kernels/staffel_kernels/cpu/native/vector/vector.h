@@ -71,11 +71,11 @@ INLINE float vec_first(vec a) {
 
 // Adds the upper half of the lanes to the lower half until one is left.
 INLINE float vec_total(vec a) {
-    float lanes[LANES];
-    vec_store(lanes, a);
-    UNROLL for (int level = 1; level <= 4; level++)
-        for (int i = 0, half = LANES >> level; i < half; i++) lanes[i] += lanes[i + half];
-    return lanes[0];
+    typedef float Four __attribute__((vector_size(16)));
+    Four fours[4];
+    vec_store((float *)fours, a);
+    Four sums = (fours[0] + fours[2]) + (fours[1] + fours[3]);
+    return (sums[0] + sums[2]) + (sums[1] + sums[3]);
 }
 
 INLINE float vec_highest(vec a) {
