@@ -85,6 +85,7 @@ def launch_all(device):
     fast, exact = Layers(device), Layers(device, deterministic=True)
     fast.attention(AttentionShape(2, 32, 16, 256, window=1024), 256)
     fast.attention(AttentionShape(2, 32, 4, 512), 128)
+    exact.attention(AttentionShape(2, 32, 16, 256, window=1024), 256)
     exact.attention(AttentionShape(2, 32, 4, 512), 128)
     yield "Gemma 4"
     exact.attention(AttentionShape(2, 64, 8, 64, window=128), 0, has_sinks=True)
@@ -93,6 +94,8 @@ def launch_all(device):
     fast.recurrent(RecurrentShape(2, 32, 16, 128, 128, "delta"))
     yield "Qwen3.5"
     fast.recurrent(RecurrentShape(2, 128, 1, 128, 64, "mamba2"))
+    fast.recurrent(RecurrentShape(2, 48, 1, 128, 32, "mamba2"))
     yield "Granite 4 H"
     fast.sparse(128)
+    exact.sparse(16)
     yield "DeepSeek V3.2"
