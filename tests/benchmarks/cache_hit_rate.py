@@ -7,18 +7,25 @@ has WORD.
 """
 
 import asyncio
+import json
 import math
 import sys
 import tempfile
-from dataclasses import dataclass, replace
+from collections import Counter
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 from staffel_cli.bench.metrics import Objective, summarise
 from staffel_cli.bench.replay import trace_scenario
 from staffel_cli.bench.targets import open_target
 from staffel_cli.bench.traces import read_trace
+from staffel_engine.config.families import read_config
+from staffel_engine.config.kv_groups import bounded_group, kv_groups
+from staffel_engine.config.layout import Shard
+from staffel_engine.kv.snapshots import BoundedGroup
 from tests.support.checkpoints import SMOLLM2
 from tests.support.mesh import Mesh
+from tests.support.published import PUBLISHED
 
 SHRINK = 32
 WORKERS = 4
@@ -31,6 +38,29 @@ RUNNER = {"step_seconds": 0.001, "token_seconds": 0.0001}
 
 
 @dataclass(frozen=True)
+class Layers:
+    """A published model's bounded KV group, shrunk as the trace is."""
+
+    group: BoundedGroup
+    file_bytes: int
+
+    @classmethod
+    def of(cls, name):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(PUBLISHED[name]))
+            config = read_config(Path(folder))
+        real, (full, bounded) = bounded_group(config), kv_groups(Shard(config))
+        depth, interval = -(-real.depth // SHRINK), -(-real.interval // SHRINK)
+        blocks_a_snapshot = real.depth * bounded.block_bytes / full.block_bytes / SHRINK
+        file_bytes = round(FILE_BYTES * blocks_a_snapshot / depth)
+        return cls(BoundedGroup(depth, real.is_recurrent, interval), file_bytes)
+
+    @property
+    def runner_options(self):
+        return {"bounded": astuple(self.group), "snapshot_bytes": self.file_bytes - FILE_BYTES}
+
+
+@dataclass(frozen=True)
 class Arm:
     """Sizes are shares of the working set, which is every distinct block of the trace."""
 
@@ -40,6 +70,8 @@ class Arm:
     pools: float = 1 / 4
     memory: float = 0
     disk: float = 0
+    layers: Layers | None = None
+    max_sequences: int = 256
 
 
 EVERYTHING = Arm("everything", memory=1 / 8, disk=2)
@@ -54,6 +86,15 @@ PLACEMENT = [
 EVICTION = [  # with the smallest pools that take the longest request
     Arm("eviction: plain LRU", "lru", pools=0, memory=1 / 25),
     Arm("eviction: by session", pools=0, memory=1 / 25),
+]
+# With so few sequences at once, their states and the snapshots together are smaller than the KV.
+LAYERS = [
+    replace(arm, name=f"layers of {model}, {arm.name}", max_sequences=12, layers=layers)
+    for arm in (EVERYTHING, PLACEMENT[-1], Arm("pools alone"))
+    for model, layers in [
+        ("a plain model", None),
+        *((name, Layers.of(name)) for name in ("Qwen3.5-35B-A3B", "gemma-4-26B-A4B")),
+    ]
 ]
 
 
@@ -74,23 +115,36 @@ async def replay(mesh, requests, header):
     return summarise(outcome.calls, Objective(10, 1)) | outcome.figures
 
 
+def snapshot_memory(mesh, layers):
+    """Compare the bounded group's bytes with the full group's, in a pool and in the store."""
+    worker = mesh.status("decode")[0]
+    in_pool = worker["snapshot_pages"] * layers.file_bytes / (worker["total_blocks"] * FILE_BYTES)
+    sizes = Counter(path.stat().st_size for path in mesh.store_folder.glob("kv-blocks/*"))
+    in_store = sizes[layers.file_bytes] * layers.file_bytes / max(1, sizes[FILE_BYTES] * FILE_BYTES)
+    return f"; snapshots take {in_pool:.2f} of the KV's bytes in a pool, {in_store:.2f} in memory"
+
+
 def measure(requests, arm):
     tokens = working_set_tokens(requests)
     longest = max(math.ceil((r.input_length + r.output_length) / SHRINK) for r in requests) + 16
+    pool_tokens = max(longest, int(tokens * arm.pools / WORKERS))
     flags = [
-        f"--kv-cache-tokens={max(longest, int(tokens * arm.pools / WORKERS))}",
+        f"--kv-cache-tokens={pool_tokens}",
+        f"--max-num-seqs={arm.max_sequences}",
         f"--store-bytes={int(tokens * arm.memory / 16) * FILE_BYTES}",
         f"--disk-bytes={int(tokens * arm.disk / 16) * FILE_BYTES}",
         *("--streams-per-worker=256", "--first-token-seconds=600"),
         "--price=*=0.60,0.10,3.00",  # Kimi K2.5's, on Workers AI
     ]
     arguments, env = (SMOLLM2, "--prefill=0", f"--decode={WORKERS}"), {"FAKE_POLICY": arm.policy}
+    runner = RUNNER | (arm.layers.runner_options if arm.layers else {})
     with (
         tempfile.TemporaryDirectory() as folder,
-        Mesh.fake(Path(folder), *arguments, *flags, env=env, **RUNNER) as mesh,
+        Mesh.fake(Path(folder), *arguments, *flags, env=env, **runner) as mesh,
     ):
         figures = asyncio.run(replay(mesh, requests, arm.header))
         workers, bill = mesh.status("decode"), mesh.client.usage()
+        memory = snapshot_memory(mesh, arm.layers) if arm.layers else ""
     assert not figures["failed"]
 
     def busiest(*names):
@@ -105,7 +159,7 @@ def measure(requests, arm):
         f"{busiest('requests'):.2f} by requests, "
         f"{busiest('computed_tokens', 'generated_tokens'):.2f} by tokens; "
         f"${price:.3f} for a million tokens; "
-        f"p90 first token {figures['first_token_p90_ms']:.0f} ms ({flags[0]})"
+        f"p90 first token {figures['first_token_p90_ms']:.0f} ms ({flags[0]}){memory}"
     )
 
 
@@ -116,7 +170,7 @@ def main(agents_file, chats_file, word=""):
     both = stretched(both, AGENT_SECONDS + CHAT_SECONDS)
     # The chats have no sessions, so the header and affinity change nothing for them.
     plan = [
-        ("agents", agents, [UNCACHED, *PLACEMENT, *EVICTION]),
+        ("agents", agents, [UNCACHED, *PLACEMENT, *EVICTION, *LAYERS]),
         ("chats", chats, PLACEMENT[:-1]),
         ("both", both, EVICTION),
     ]

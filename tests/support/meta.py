@@ -22,8 +22,8 @@ class MetaCheckpoint(Checkpoint):
 
     @property
     def unused(self):
-        """The tensors that have not been read exactly once, value for value."""
-        return {name for name, each in self._tensors.items() if self._read[name] != each.numel()}
+        """The tensors of which fewer values have been read than they have."""
+        return {name for name, each in self._tensors.items() if self._read[name] < each.numel()}
 
     def read(self, name, spans):
         shape, tensor = [len(span) for span in spans], self._tensors[name]

@@ -159,12 +159,17 @@ class RecurrentCache(Cache, Protocol):
     What a block's tokens leave for its later ones is kept by batch slot and position. So a chunk
     starts at a block's first token, or else where its slot's last chunk ended, or up to
     ROLLBACK_TOKENS before that if they were in that chunk. That is how drafts are rolled back.
+
+    Sequences run side by side, so none may read a page that another writes in the same step.
     """
 
     def convolve(
         self, layer: int, out: Rows, x: Rows, convolution: Convolution, batch: Batch
     ) -> None:
-        """Rows have the shape's channels. Inputs before a sequence's start are zero."""
+        """Rows have the shape's channels. Inputs before a sequence's start are zero.
+
+        `out` and `x` are different buffers.
+        """
 
     def scan(
         self, layer: int, out: Rows, qkv: Rows, gates: Rows, recurrence: Recurrence, batch: Batch

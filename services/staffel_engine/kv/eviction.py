@@ -48,6 +48,10 @@ class EvictionOrder:
         """Iterate roughly in the order of eviction."""
         return chain(self._unprotected, self._live)
 
+    def is_live(self, block_hash: bytes) -> bool:
+        """Whether a session's live branch has this block."""
+        return block_hash in self._branch_counts
+
     def use(self, block_hash: bytes) -> None:
         """Add a block, or make it the most recent."""
         queue = self._live if block_hash in self._branch_counts else self._unprotected

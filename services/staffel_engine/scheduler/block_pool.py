@@ -48,6 +48,9 @@ class BlockPool:
     def count_pinned(self, pages: Sequence[int]) -> int:
         return len(pages) - list(map(self._holders.__getitem__, pages)).count(0)
 
+    def is_live(self, block_hash: bytes) -> bool:
+        return self._idle.is_live(block_hash)
+
     def holder_count(self, page: int) -> int:
         return self._holders[page]
 

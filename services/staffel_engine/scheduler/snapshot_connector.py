@@ -146,9 +146,13 @@ class SnapshotConnector:
             pages.unsaved = []
 
     def save_lost(self, sequence: Sequence) -> None:
-        """Save the snapshot that the sequence resumed from, if this node's store lacks it."""
+        """Save the snapshot that the sequence resumed from, if this node's store lacks it.
+
+        One from a session's last turn has just been superseded, and is left to be evicted.
+        """
         blocks = snapshot_blocks(self._searches[sequence].restored_blocks, self.group.depth)
-        self._save(sequence, blocks, only_if_lost=True)
+        if blocks and not self.pool.is_live(_pages_of(sequence).hash_of(blocks[-1])):
+            self._save(sequence, blocks, only_if_lost=True)
 
     def apply_save(self, sequence: Sequence, save: Save) -> None:
         sequence.copies_in_flight -= 1

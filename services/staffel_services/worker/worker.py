@@ -190,6 +190,7 @@ class Worker(rpc.WorkerServiceServicer):
             "pinned_blocks": self._report.pinned_blocks,
             "cached_blocks": self._feed.block_count,
             "total_blocks": self._model.capacity.page_count,
+            "snapshot_pages": self._model.capacity.bounded_page_count,
             "weight_bytes": self._model.weight_bytes,
             **asdict(self._report.totals),
             **self._gpu_use,
