@@ -53,6 +53,7 @@ class Report:
     running_requests: int = 0
     background_requests: int = 0
     waiting_requests: int = 0
+    saving_requests: int = 0
     queued_tokens: int = 0
     pinned_blocks: int = 0
     tenants: dict[str, TenantLoad] = field(default_factory=dict)
@@ -247,6 +248,7 @@ class Engine:
                 running_requests=scheduler.request_count,
                 background_requests=scheduler.background_count,
                 waiting_requests=scheduler.waiting_count,
+                saving_requests=scheduler.saving_count,
                 busy_seconds=self._busy_seconds,
                 inter_token_seconds=self._inter_token_seconds,
                 interactive_work=self._interactive_work,

@@ -11,7 +11,6 @@ import json
 import math
 import sys
 import tempfile
-from collections import Counter
 from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
@@ -117,11 +116,18 @@ async def replay(mesh, requests, header):
 
 def snapshot_memory(mesh, layers):
     """Compare the bounded group's bytes with the full group's, in a pool and in the store."""
-    worker = mesh.status("decode")[0]
-    in_pool = worker["snapshot_pages"] * layers.file_bytes / (worker["total_blocks"] * FILE_BYTES)
-    sizes = Counter(path.stat().st_size for path in mesh.store_folder.glob("kv-blocks/*"))
-    in_store = sizes[layers.file_bytes] * layers.file_bytes / max(1, sizes[FILE_BYTES] * FILE_BYTES)
-    return f"; snapshots take {in_pool:.2f} of the KV's bytes in a pool, {in_store:.2f} in memory"
+    worker, store = mesh.status("decode")[0], mesh.status("kv-transfer")[0]
+    ratios = {
+        "a pool": worker["snapshot_pages"] * layers.file_bytes / worker["total_blocks"] / FILE_BYTES
+    }
+    for tier in ("memory", "disk"):
+        if count := store[f"{tier}_blocks"]:  # of two sizes, so their sum tells how many of each
+            used = store[f"{tier}_used_bytes"]
+            snapshots = (used - count * FILE_BYTES) / (layers.file_bytes - FILE_BYTES)
+            ratios[tier] = snapshots * layers.file_bytes / ((count - snapshots) * FILE_BYTES)
+    replayed = sum(worker["replayed_tokens"] for worker in mesh.status("decode"))
+    shares = ", ".join(f"{ratio:.2f} in {place}" for place, ratio in ratios.items())
+    return f"; {replayed} tokens replayed; snapshot bytes over KV bytes: {shares}"
 
 
 def measure(requests, arm):

@@ -27,7 +27,7 @@ from staffel_kernels.interface.shapes import (
 )
 
 # Between two regular snapshots lie at least this many times a snapshot's bytes of the full group.
-_BYTES_BETWEEN_SNAPSHOTS = 2
+_BYTES_BETWEEN_SNAPSHOTS = 4
 
 
 @dataclass(frozen=True)
@@ -89,8 +89,8 @@ def bounded_group(config: ModelConfig) -> BoundedGroup | None:
     depth = _depth(cache.shape)
     interval = 1  # where all layers have windows, those are all there is to cache
     if full.block_bytes:
-        least = -(-_BYTES_BETWEEN_SNAPSHOTS * depth * cache.shape.block_bytes // full.block_bytes)
-        interval = 1 << (least - 1).bit_length()
+        snapshot_bytes = depth * cache.shape.block_bytes
+        interval = -(-_BYTES_BETWEEN_SNAPSHOTS * snapshot_bytes // full.block_bytes)
     return BoundedGroup(depth, isinstance(cache.shape, RecurrentShape), interval)
 
 

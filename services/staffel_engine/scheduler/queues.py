@@ -38,6 +38,10 @@ class RequestQueues:
         """The sequence of a request that has a step or a copy in flight."""
         return self.running.get(request_id) or self._releasing[request_id]
 
+    @property
+    def saving_count(self) -> int:
+        return sum([s.ended and not s.is_background for s in self._releasing.values()])
+
     def add(self, sequence: Sequence) -> None:
         self._connector.add(sequence)
         self.tenants[sequence.is_background][sequence.tenant] += 1

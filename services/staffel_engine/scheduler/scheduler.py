@@ -79,6 +79,11 @@ class Scheduler:
         return sum(not sequence.is_background for sequence in self._queues.waiting.values())
 
     @property
+    def saving_count(self) -> int:
+        """The number of interactive requests that have ended, but whose copies have not."""
+        return self._queues.saving_count
+
+    @property
     def waiting_tokens(self) -> int:
         """The tokens of the requests that have not been admitted."""
         return sum([len(sequence.tokens) for sequence in self._queues.waiting.values()])

@@ -9,6 +9,7 @@ from array import array
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from hashlib import sha256
+from operator import attrgetter
 
 import numpy as np
 from google.protobuf.descriptor import FileDescriptor
@@ -43,6 +44,8 @@ _LOAD_GATHER_SECONDS = 0.1
 HEARTBEAT_SECONDS = 1.0
 # How long one thread may keep another waiting for the GIL. The default, 5 ms, is most of a step.
 _SWITCH_SECONDS = 0.0005
+# A change in these is reported at once, and any other with the next heartbeat.
+_NEWSWORTHY = attrgetter("running_requests", "saving_requests", "queued_tokens")
 
 
 @dataclass(frozen=True)
@@ -223,6 +226,7 @@ class Worker(rpc.WorkerServiceServicer):
                 running_requests=report.running_requests,
                 background_requests=report.background_requests,
                 waiting_requests=report.waiting_requests,
+                saving_requests=report.saving_requests,
                 queued_tokens=report.queued_tokens,
                 pinned_blocks=report.pinned_blocks,
                 inter_token_share=report.inter_token_seconds
@@ -281,8 +285,7 @@ class Worker(rpc.WorkerServiceServicer):
 
     def _take(self, report: Report) -> None:
         before, self._report = self._report, report
-        has_new_count = before.running_requests != report.running_requests
-        if has_new_count or before.queued_tokens != report.queued_tokens:
+        if _NEWSWORTHY(before) != _NEWSWORTHY(report):
             self._load_changes.notify()
         self._feed.update(Tier.POOL, report.block_changes)
         for event in report.events:

@@ -8,9 +8,15 @@ import pytest
 from staffel.errors import StartupError
 from staffel.runtime.resources import free_memory, usable_cores
 from staffel.settings.schema import EngineSettings
+from staffel_engine.kv.snapshots import BoundedGroup
 from staffel_kernels.cpu import CpuKernels
 from staffel_services.worker.loading.core_board import CoreBoard
-from staffel_services.worker.loading.sizing import CPU_DEFAULTS, choose_capacity, gpu_defaults
+from staffel_services.worker.loading.sizing import (
+    CPU_DEFAULTS,
+    BoundedSizes,
+    choose_capacity,
+    gpu_defaults,
+)
 
 MIB = 1 << 20
 
@@ -58,6 +64,31 @@ class TestSizing:
             EngineSettings(**settings), 8192, 0, MIB, memory_mib * MIB, defaults, vocab_size
         )
         assert (chosen.page_count, chosen.step_tokens, chosen.max_sequences) == expected
+
+    @pytest.mark.parametrize(
+        ("memory_mib", "block_mib", "settings", "expected"),
+        [
+            (100_000, 1, {}, (4096, 256, 256 + 4 + 204)),
+            (384 + 6000, 1, {}, (1646, 66, 66 + 4 + 82)),
+            (384 + 1400, 1, {}, (512, 15, 15 + 4 + 5)),  # the context comes before snapshots
+            (384 + 6000, 1, {"max_num_seqs": 2, "kv_cache_tokens": 1600}, (100, 2, 2 + 4 + 5)),
+            (384 + 6000, 0, {}, (4096, 150, 150 + 4 + 185)),
+        ],
+    )
+    def test_running_states_and_snapshots_get_their_shares(
+        self, memory_mib, block_mib, settings, expected
+    ):
+        bounded = BoundedSizes(BoundedGroup(1, True, 64), 10 * MIB, 5 * MIB)
+        sizes = 8192, 0, block_mib * MIB, memory_mib * MIB
+        chosen = choose_capacity(EngineSettings(**settings), *sizes, bounded=bounded)
+        assert (chosen.page_count, chosen.max_sequences, chosen.bounded_page_count) == expected
+
+    def test_too_many_states_are_refused(self):
+        bounded = BoundedSizes(BoundedGroup(1, True, 64), 10 * MIB, 5 * MIB)
+        with pytest.raises(StartupError, match="1540 MiB for their windows or states"):
+            choose_capacity(
+                EngineSettings(max_num_seqs=100), 8192, 0, MIB, 1800 * MIB, bounded=bounded
+            )
 
     def test_gathering_the_logits_takes_more(self):
         given = EngineSettings(), 8192, 0, MIB, 30_000 * MIB, gpu_defaults(80 << 30), MIB // 4

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n staffel/internal/v1/worker.proto\x12\x13staffel.internal.v1\"\xe4\x03\n\x04\x43\x61rd\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\x0c\x12\x13\n\x0bnumerics_id\x18\x04 \x01(\t\x12\x18\n\x10tokenizer_digest\x18\x05 \x01(\x0c\x12\x0c\n\x04node\x18\x06 \x01(\t\x12\x14\n\x0c\x62lock_tokens\x18\x07 \x01(\x05\x12\x13\n\x0b\x62lock_bytes\x18\x08 \x01(\x03\x12\x16\n\x0e\x63ontext_tokens\x18\t \x01(\x05\x12\x12\n\nvocab_size\x18\n \x01(\x05\x12\x15\n\reos_token_ids\x18\x0b \x03(\x05\x12\x0e\n\x06layout\x18\x0c \x01(\t\x12\x13\n\x0b\x64\x65vice_type\x18\r \x01(\t\x12J\n\x11sampling_defaults\x18\x0e \x03(\x0b\x32/.staffel.internal.v1.Card.SamplingDefaultsEntry\x12\x15\n\rmax_sequences\x18\x0f \x01(\x05\x12\x19\n\x11takes_token_bytes\x18\x10 \x01(\x08\x12\x1c\n\x14snapshot_block_count\x18\x11 \x01(\x05\x1a\x37\n\x15SamplingDefaultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xfb\x05\n\x04Load\x12\x18\n\x10running_requests\x18\x01 \x01(\x05\x12\x15\n\rqueued_tokens\x18\x02 \x01(\x03\x12\x15\n\rpinned_blocks\x18\x03 \x01(\x05\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\x05\x12 \n\x18prompt_tokens_per_second\x18\x05 \x01(\x01\x12\x19\n\x11spare_step_tokens\x18\x06 \x01(\x05\x12\x0f\n\x07stalled\x18\x07 \x01(\x08\x12(\n\x03gpu\x18\x08 \x01(\x0b\x32\x1b.staffel.internal.v1.GpuUse\x12M\n\x13\x66\x65tch_block_seconds\x18\t \x03(\x0b\x32\x30.staffel.internal.v1.Load.FetchBlockSecondsEntry\x12\x1b\n\x13\x62\x61\x63kground_requests\x18\n \x01(\x05\x12\x18\n\x10waiting_requests\x18\x0b \x01(\x05\x12\x19\n\x11inter_token_share\x18\x0c \x01(\x01\x12\x14\n\x0c\x62usy_percent\x18\r \x01(\x05\x12\x10\n\x08\x64raining\x18\x0e \x01(\x08\x12\r\n\x05model\x18\x0f \x01(\t\x12\x18\n\x10interactive_work\x18\x10 \x01(\x01\x12\x17\n\x0f\x62\x61\x63kground_work\x18\x11 \x01(\x01\x12\x18\n\x10\x62\x61\x63kground_count\x18\x12 \x01(\x03\x12\x1d\n\x15min_inter_token_share\x18\x13 \x01(\x01\x12\x37\n\x07tenants\x18\x14 \x03(\x0b\x32&.staffel.internal.v1.Load.TenantsEntry\x12\x15\n\rmax_sequences\x18\x15 \x01(\x05\x1a\x38\n\x16\x46\x65tchBlockSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1aO\n\x0cTenantsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x05value\x18\x02 \x01(\x0b\x32\x1f.staffel.internal.v1.TenantLoad:\x02\x38\x01\"T\n\nTenantLoad\x12\x18\n\x10running_requests\x18\x01 \x01(\x05\x12\x15\n\rqueued_tokens\x18\x02 \x01(\x03\x12\x15\n\rpinned_blocks\x18\x03 \x01(\x05\"S\n\x06GpuUse\x12\x18\n\x10gpu_busy_percent\x18\x01 \x01(\x05\x12\x16\n\x0egpu_used_bytes\x18\x02 \x01(\x03\x12\x17\n\x0fgpu_total_bytes\x18\x03 \x01(\x03\"\x9e\x01\n\x06Prompt\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x03 \x01(\x0c\x12\x0f\n\x07session\x18\x04 \x01(\x0c\x12\x15\n\ris_background\x18\x05 \x01(\x08\x12\x0e\n\x06tenant\x18\x06 \x01(\t\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12\x13\n\x0btoken_bytes\x18\x08 \x01(\x0c\"\x12\n\x10WatchCardRequest\"<\n\x11WatchCardResponse\x12\'\n\x04\x63\x61rd\x18\x01 \x01(\x0b\x32\x19.staffel.internal.v1.Card\"\x15\n\x13GetTokenizerRequest\"\x89\x01\n\x14GetTokenizerResponse\x12\x43\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x34.staffel.internal.v1.GetTokenizerResponse.FilesEntry\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x12\n\x10WatchLoadRequest\"Q\n\x11WatchLoadResponse\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\'\n\x04load\x18\x02 \x01(\x0b\x32\x19.staffel.internal.v1.Load\"$\n\x11\x45ndSessionRequest\x12\x0f\n\x07session\x18\x01 \x01(\x0c\"\x14\n\x12\x45ndSessionResponse2\x8f\x03\n\rWorkerService\x12\\\n\tWatchCard\x12%.staffel.internal.v1.WatchCardRequest\x1a&.staffel.internal.v1.WatchCardResponse0\x01\x12\x63\n\x0cGetTokenizer\x12(.staffel.internal.v1.GetTokenizerRequest\x1a).staffel.internal.v1.GetTokenizerResponse\x12\\\n\tWatchLoad\x12%.staffel.internal.v1.WatchLoadRequest\x1a&.staffel.internal.v1.WatchLoadResponse0\x01\x12]\n\nEndSession\x12&.staffel.internal.v1.EndSessionRequest\x1a\'.staffel.internal.v1.EndSessionResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n staffel/internal/v1/worker.proto\x12\x13staffel.internal.v1\"\xe4\x03\n\x04\x43\x61rd\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\x0c\x12\x13\n\x0bnumerics_id\x18\x04 \x01(\t\x12\x18\n\x10tokenizer_digest\x18\x05 \x01(\x0c\x12\x0c\n\x04node\x18\x06 \x01(\t\x12\x14\n\x0c\x62lock_tokens\x18\x07 \x01(\x05\x12\x13\n\x0b\x62lock_bytes\x18\x08 \x01(\x03\x12\x16\n\x0e\x63ontext_tokens\x18\t \x01(\x05\x12\x12\n\nvocab_size\x18\n \x01(\x05\x12\x15\n\reos_token_ids\x18\x0b \x03(\x05\x12\x0e\n\x06layout\x18\x0c \x01(\t\x12\x13\n\x0b\x64\x65vice_type\x18\r \x01(\t\x12J\n\x11sampling_defaults\x18\x0e \x03(\x0b\x32/.staffel.internal.v1.Card.SamplingDefaultsEntry\x12\x15\n\rmax_sequences\x18\x0f \x01(\x05\x12\x19\n\x11takes_token_bytes\x18\x10 \x01(\x08\x12\x1c\n\x14snapshot_block_count\x18\x11 \x01(\x05\x1a\x37\n\x15SamplingDefaultsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x94\x06\n\x04Load\x12\x18\n\x10running_requests\x18\x01 \x01(\x05\x12\x15\n\rqueued_tokens\x18\x02 \x01(\x03\x12\x15\n\rpinned_blocks\x18\x03 \x01(\x05\x12\x14\n\x0ctotal_blocks\x18\x04 \x01(\x05\x12 \n\x18prompt_tokens_per_second\x18\x05 \x01(\x01\x12\x19\n\x11spare_step_tokens\x18\x06 \x01(\x05\x12\x0f\n\x07stalled\x18\x07 \x01(\x08\x12(\n\x03gpu\x18\x08 \x01(\x0b\x32\x1b.staffel.internal.v1.GpuUse\x12M\n\x13\x66\x65tch_block_seconds\x18\t \x03(\x0b\x32\x30.staffel.internal.v1.Load.FetchBlockSecondsEntry\x12\x1b\n\x13\x62\x61\x63kground_requests\x18\n \x01(\x05\x12\x18\n\x10waiting_requests\x18\x0b \x01(\x05\x12\x19\n\x11inter_token_share\x18\x0c \x01(\x01\x12\x14\n\x0c\x62usy_percent\x18\r \x01(\x05\x12\x10\n\x08\x64raining\x18\x0e \x01(\x08\x12\r\n\x05model\x18\x0f \x01(\t\x12\x18\n\x10interactive_work\x18\x10 \x01(\x01\x12\x17\n\x0f\x62\x61\x63kground_work\x18\x11 \x01(\x01\x12\x18\n\x10\x62\x61\x63kground_count\x18\x12 \x01(\x03\x12\x1d\n\x15min_inter_token_share\x18\x13 \x01(\x01\x12\x37\n\x07tenants\x18\x14 \x03(\x0b\x32&.staffel.internal.v1.Load.TenantsEntry\x12\x15\n\rmax_sequences\x18\x15 \x01(\x05\x12\x17\n\x0fsaving_requests\x18\x16 \x01(\x05\x1a\x38\n\x16\x46\x65tchBlockSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1aO\n\x0cTenantsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12.\n\x05value\x18\x02 \x01(\x0b\x32\x1f.staffel.internal.v1.TenantLoad:\x02\x38\x01\"T\n\nTenantLoad\x12\x18\n\x10running_requests\x18\x01 \x01(\x05\x12\x15\n\rqueued_tokens\x18\x02 \x01(\x03\x12\x15\n\rpinned_blocks\x18\x03 \x01(\x05\"S\n\x06GpuUse\x12\x18\n\x10gpu_busy_percent\x18\x01 \x01(\x05\x12\x16\n\x0egpu_used_bytes\x18\x02 \x01(\x03\x12\x17\n\x0fgpu_total_bytes\x18\x03 \x01(\x03\"\x9e\x01\n\x06Prompt\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x03 \x01(\x0c\x12\x0f\n\x07session\x18\x04 \x01(\x0c\x12\x15\n\ris_background\x18\x05 \x01(\x08\x12\x0e\n\x06tenant\x18\x06 \x01(\t\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12\x13\n\x0btoken_bytes\x18\x08 \x01(\x0c\"\x12\n\x10WatchCardRequest\"<\n\x11WatchCardResponse\x12\'\n\x04\x63\x61rd\x18\x01 \x01(\x0b\x32\x19.staffel.internal.v1.Card\"\x15\n\x13GetTokenizerRequest\"\x89\x01\n\x14GetTokenizerResponse\x12\x43\n\x05\x66iles\x18\x01 \x03(\x0b\x32\x34.staffel.internal.v1.GetTokenizerResponse.FilesEntry\x1a,\n\nFilesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x12\n\x10WatchLoadRequest\"Q\n\x11WatchLoadResponse\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\'\n\x04load\x18\x02 \x01(\x0b\x32\x19.staffel.internal.v1.Load\"$\n\x11\x45ndSessionRequest\x12\x0f\n\x07session\x18\x01 \x01(\x0c\"\x14\n\x12\x45ndSessionResponse2\x8f\x03\n\rWorkerService\x12\\\n\tWatchCard\x12%.staffel.internal.v1.WatchCardRequest\x1a&.staffel.internal.v1.WatchCardResponse0\x01\x12\x63\n\x0cGetTokenizer\x12(.staffel.internal.v1.GetTokenizerRequest\x1a).staffel.internal.v1.GetTokenizerResponse\x12\\\n\tWatchLoad\x12%.staffel.internal.v1.WatchLoadRequest\x1a&.staffel.internal.v1.WatchLoadResponse0\x01\x12]\n\nEndSession\x12&.staffel.internal.v1.EndSessionRequest\x1a\'.staffel.internal.v1.EndSessionResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,35 +44,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CARD_SAMPLINGDEFAULTSENTRY']._serialized_start=487
   _globals['_CARD_SAMPLINGDEFAULTSENTRY']._serialized_end=542
   _globals['_LOAD']._serialized_start=545
-  _globals['_LOAD']._serialized_end=1308
-  _globals['_LOAD_FETCHBLOCKSECONDSENTRY']._serialized_start=1171
-  _globals['_LOAD_FETCHBLOCKSECONDSENTRY']._serialized_end=1227
-  _globals['_LOAD_TENANTSENTRY']._serialized_start=1229
-  _globals['_LOAD_TENANTSENTRY']._serialized_end=1308
-  _globals['_TENANTLOAD']._serialized_start=1310
-  _globals['_TENANTLOAD']._serialized_end=1394
-  _globals['_GPUUSE']._serialized_start=1396
-  _globals['_GPUUSE']._serialized_end=1479
-  _globals['_PROMPT']._serialized_start=1482
-  _globals['_PROMPT']._serialized_end=1640
-  _globals['_WATCHCARDREQUEST']._serialized_start=1642
-  _globals['_WATCHCARDREQUEST']._serialized_end=1660
-  _globals['_WATCHCARDRESPONSE']._serialized_start=1662
-  _globals['_WATCHCARDRESPONSE']._serialized_end=1722
-  _globals['_GETTOKENIZERREQUEST']._serialized_start=1724
-  _globals['_GETTOKENIZERREQUEST']._serialized_end=1745
-  _globals['_GETTOKENIZERRESPONSE']._serialized_start=1748
-  _globals['_GETTOKENIZERRESPONSE']._serialized_end=1885
-  _globals['_GETTOKENIZERRESPONSE_FILESENTRY']._serialized_start=1841
-  _globals['_GETTOKENIZERRESPONSE_FILESENTRY']._serialized_end=1885
-  _globals['_WATCHLOADREQUEST']._serialized_start=1887
-  _globals['_WATCHLOADREQUEST']._serialized_end=1905
-  _globals['_WATCHLOADRESPONSE']._serialized_start=1907
-  _globals['_WATCHLOADRESPONSE']._serialized_end=1988
-  _globals['_ENDSESSIONREQUEST']._serialized_start=1990
-  _globals['_ENDSESSIONREQUEST']._serialized_end=2026
-  _globals['_ENDSESSIONRESPONSE']._serialized_start=2028
-  _globals['_ENDSESSIONRESPONSE']._serialized_end=2048
-  _globals['_WORKERSERVICE']._serialized_start=2051
-  _globals['_WORKERSERVICE']._serialized_end=2450
+  _globals['_LOAD']._serialized_end=1333
+  _globals['_LOAD_FETCHBLOCKSECONDSENTRY']._serialized_start=1196
+  _globals['_LOAD_FETCHBLOCKSECONDSENTRY']._serialized_end=1252
+  _globals['_LOAD_TENANTSENTRY']._serialized_start=1254
+  _globals['_LOAD_TENANTSENTRY']._serialized_end=1333
+  _globals['_TENANTLOAD']._serialized_start=1335
+  _globals['_TENANTLOAD']._serialized_end=1419
+  _globals['_GPUUSE']._serialized_start=1421
+  _globals['_GPUUSE']._serialized_end=1504
+  _globals['_PROMPT']._serialized_start=1507
+  _globals['_PROMPT']._serialized_end=1665
+  _globals['_WATCHCARDREQUEST']._serialized_start=1667
+  _globals['_WATCHCARDREQUEST']._serialized_end=1685
+  _globals['_WATCHCARDRESPONSE']._serialized_start=1687
+  _globals['_WATCHCARDRESPONSE']._serialized_end=1747
+  _globals['_GETTOKENIZERREQUEST']._serialized_start=1749
+  _globals['_GETTOKENIZERREQUEST']._serialized_end=1770
+  _globals['_GETTOKENIZERRESPONSE']._serialized_start=1773
+  _globals['_GETTOKENIZERRESPONSE']._serialized_end=1910
+  _globals['_GETTOKENIZERRESPONSE_FILESENTRY']._serialized_start=1866
+  _globals['_GETTOKENIZERRESPONSE_FILESENTRY']._serialized_end=1910
+  _globals['_WATCHLOADREQUEST']._serialized_start=1912
+  _globals['_WATCHLOADREQUEST']._serialized_end=1930
+  _globals['_WATCHLOADRESPONSE']._serialized_start=1932
+  _globals['_WATCHLOADRESPONSE']._serialized_end=2013
+  _globals['_ENDSESSIONREQUEST']._serialized_start=2015
+  _globals['_ENDSESSIONREQUEST']._serialized_end=2051
+  _globals['_ENDSESSIONRESPONSE']._serialized_start=2053
+  _globals['_ENDSESSIONRESPONSE']._serialized_end=2073
+  _globals['_WORKERSERVICE']._serialized_start=2076
+  _globals['_WORKERSERVICE']._serialized_end=2475
 # @@protoc_insertion_point(module_scope)

@@ -196,6 +196,7 @@ class Load(_message.Message):
     MIN_INTER_TOKEN_SHARE_FIELD_NUMBER: _builtins.int
     TENANTS_FIELD_NUMBER: _builtins.int
     MAX_SEQUENCES_FIELD_NUMBER: _builtins.int
+    SAVING_REQUESTS_FIELD_NUMBER: _builtins.int
     running_requests: _builtins.int
     """Requests that it has accepted and not finished."""
     queued_tokens: _builtins.int
@@ -234,6 +235,8 @@ class Load(_message.Message):
     """The time of a one-token step, divided by the inter-token target. 0 until it is measured."""
     max_sequences: _builtins.int
     """As in Card."""
+    saving_requests: _builtins.int
+    """Interactive ones among its running requests that have ended, and only wait for their saves."""
     @_builtins.property
     def gpu(self) -> Global___GpuUse:
         """The GPU of its first rank, if it has one and NVML answers."""
@@ -270,10 +273,11 @@ class Load(_message.Message):
         min_inter_token_share: _builtins.float = ...,
         tenants: _abc.Mapping[_builtins.str, Global___TenantLoad] | None = ...,
         max_sequences: _builtins.int = ...,
+        saving_requests: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["background_count", b"background_count", "background_requests", b"background_requests", "background_work", b"background_work", "busy_percent", b"busy_percent", "draining", b"draining", "fetch_block_seconds", b"fetch_block_seconds", "gpu", b"gpu", "inter_token_share", b"inter_token_share", "interactive_work", b"interactive_work", "max_sequences", b"max_sequences", "min_inter_token_share", b"min_inter_token_share", "model", b"model", "pinned_blocks", b"pinned_blocks", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_tokens", b"queued_tokens", "running_requests", b"running_requests", "spare_step_tokens", b"spare_step_tokens", "stalled", b"stalled", "tenants", b"tenants", "total_blocks", b"total_blocks", "waiting_requests", b"waiting_requests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["background_count", b"background_count", "background_requests", b"background_requests", "background_work", b"background_work", "busy_percent", b"busy_percent", "draining", b"draining", "fetch_block_seconds", b"fetch_block_seconds", "gpu", b"gpu", "inter_token_share", b"inter_token_share", "interactive_work", b"interactive_work", "max_sequences", b"max_sequences", "min_inter_token_share", b"min_inter_token_share", "model", b"model", "pinned_blocks", b"pinned_blocks", "prompt_tokens_per_second", b"prompt_tokens_per_second", "queued_tokens", b"queued_tokens", "running_requests", b"running_requests", "saving_requests", b"saving_requests", "spare_step_tokens", b"spare_step_tokens", "stalled", b"stalled", "tenants", b"tenants", "total_blocks", b"total_blocks", "waiting_requests", b"waiting_requests"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

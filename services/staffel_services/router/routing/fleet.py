@@ -45,7 +45,9 @@ class Worker:
 
     @property
     def interactive_requests(self) -> int:
-        return self.load.running_requests - self.load.background_requests
+        """Those that need a batch slot, now or soon."""
+        load = self.load
+        return load.running_requests - load.background_requests - load.saving_requests
 
     @contextmanager
     def in_flight(self, prompt: Prompt, requests: int = 0, tokens: int = 0) -> Iterator[None]:
@@ -231,7 +233,7 @@ class Fleet:
                 capacity.healthy, capacity.background_limit = True, 0
                 for name in ("running_requests", "background_requests", "queued_tokens"):
                     setattr(capacity.load, name, 0)
-                capacity.load.pinned_blocks = 0
+                capacity.load.pinned_blocks = capacity.load.saving_requests = 0
                 capacity.load.tenants.clear()
             self._apply_capacity()
 

@@ -47,8 +47,12 @@ class PrefixMatch:
         return self.resumable_blocks(card, _block_count(found), anywhere=True) * BLOCK_TOKENS
 
     def resumable_blocks(self, card: Card, most: int, anywhere: bool = False) -> int:
-        """Shorten a prefix to the last snapshot that this worker can load, if it needs one."""
-        if not (depth := card.snapshot_block_count):
+        """Shorten a prefix to the last snapshot that this worker can load, if it needs one.
+
+        A prefix that no store has yet counts whole. It is being computed or has just been, and its
+        snapshot reaches the index last.
+        """
+        if not (depth := card.snapshot_block_count) or not self._is_stored(card, most - 1):
             return most
         found = self.snapshots.get(hash_space_of(card), pb.LookupResponse())
         is_reachable = [anywhere or _tier_for(card, location) for location in found.locations]
@@ -69,6 +73,13 @@ class PrefixMatch:
             if not (reachable := [tier for location in run.locations if (tier := tiers[location])]):
                 return
             yield min(reachable), run.block_count
+
+    def _is_stored(self, card: Card, block: int) -> bool:
+        found = self.by_hash_space.get(hash_space_of(card), pb.LookupResponse())
+        for run in found.runs:
+            if (block := block - run.block_count) < 0:
+                return any(found.locations[i].tier != pb.TIER_POOL for i in run.locations)
+        return False
 
 
 def _block_count(found: pb.LookupResponse) -> int:

@@ -51,6 +51,40 @@ def preferred_by(session, count=3, without=None):
     return choose(workers, 10, PrefixMatch(), SessionAffinity(session)).card.incarnation
 
 
+@pytest.mark.parametrize(
+    ("depth", "near_blocks", "far_blocks"), [(1, 8, 12), (2, 6, 12), (3, 2, 2)]
+)
+def test_a_prefix_counts_up_to_the_last_snapshot_that_a_worker_can_load(
+    depth, near_blocks, far_blocks
+):
+    near, far = make_workers(2)
+    near.card.snapshot_block_count = far.card.snapshot_block_count = depth
+    stored, pooled = (near, Tier.MEMORY), (far, Tier.POOL)
+    snapshots = held_in((2, stored), (2,), (2, stored), (1,), (1, stored), (2,), (2, pooled), (3,))
+    match = PrefixMatch(held_in((15, stored)).by_hash_space, snapshots.by_hash_space)
+    assert [overlap_of(each, match).tokens // 16 for each in (near, far)] == [
+        near_blocks,
+        far_blocks,
+    ]
+    assert match.anywhere(near.card) == 16 * far_blocks
+
+
+def test_a_prefix_that_is_too_new_for_the_store_is_expected_to_have_its_snapshot():
+    maker, other = make_workers(2)
+    maker.card.snapshot_block_count = other.card.snapshot_block_count = 1
+    match = held_in((10, (maker, Tier.POOL), (maker, Tier.MEMORY)), (5, (maker, Tier.POOL)))
+    assert [overlap_of(each, match).tokens for each in (maker, other)] == [240, 0]
+
+
+def test_requests_that_only_wait_for_their_saves_take_no_room():
+    holder, other = workers = make_workers(2)
+    holder.card.max_sequences = holder.load.running_requests = 4
+    match = held_in((500, (holder, Tier.POOL)))
+    assert choose(workers, 8001, match, None) is other
+    holder.load.saving_requests = 3
+    assert choose(workers, 8001, match, None) is holder
+
+
 def test_losing_a_worker_moves_only_its_sessions():
     workers = {session: preferred_by(session) for session in (b"%d" % n for n in range(100))}
     for session, preferred in workers.items():
