@@ -56,6 +56,7 @@ class Report:
     saving_requests: int = 0
     queued_tokens: int = 0
     pinned_blocks: int = 0
+    pinned_state_blocks: int = 0
     tenants: dict[str, TenantLoad] = field(default_factory=dict)
     busy_seconds: float = 0.0  # in all steps so far
     inter_token_seconds: float = 0.0  # moving average over steps with interactive decodes
@@ -256,6 +257,7 @@ class Engine:
                 queued_tokens=sum(load.queued_tokens for load in tenants.values()),
                 tenants=tenants,
                 pinned_blocks=scheduler.pool.pinned,
+                pinned_state_blocks=scheduler.pinned_state_blocks,
                 totals=replace(scheduler.totals),
             )
         )

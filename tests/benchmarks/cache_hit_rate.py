@@ -118,7 +118,10 @@ def snapshot_memory(mesh, layers):
     """Compare the bounded group's bytes with the full group's, in a pool and in the store."""
     worker, store = mesh.status("decode")[0], mesh.status("kv-transfer")[0]
     ratios = {
-        "a pool": worker["snapshot_pages"] * layers.file_bytes / worker["total_blocks"] / FILE_BYTES
+        "a pool": worker["total_state_blocks"]
+        * layers.file_bytes
+        / worker["total_blocks"]
+        / FILE_BYTES
     }
     for tier in ("memory", "disk"):
         if count := store[f"{tier}_blocks"]:  # of two sizes, so their sum tells how many of each

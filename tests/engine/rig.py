@@ -238,7 +238,7 @@ class Rig:
         scheduler = self.scheduler
         if scheduler.pool.pinned_by_tenant or any(scheduler._queues.tenants.values()):
             return False
-        if self.snapshot_pool and self.snapshot_pool.pinned:
+        if scheduler.pinned_state_blocks:
             return False
         if len(scheduler._queues._free_slots) < self._capacity.max_sequences:
             return False

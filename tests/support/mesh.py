@@ -248,7 +248,9 @@ class Mesh:
 
     def wait_until_idle(self, seconds=20):
         def is_idle(worker):
-            return (worker.get("running_requests"), worker.get("pinned_blocks")) == (0, 0)
+            return worker.get("running_requests") == 0 and not (
+                worker["pinned_blocks"] or worker.get("pinned_state_blocks")
+            )
 
         eventually(lambda: all(map(is_idle, self.status("prefill", "decode"))), seconds)
 

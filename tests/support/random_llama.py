@@ -29,13 +29,18 @@ def words_of(config):
 
 
 def write_random_llama(folder, config):
+    return write_random_model(folder, config, _shapes(config))
+
+
+def write_random_model(folder, config, file_shapes):
+    """`file_shapes` has, for each file, its tensors' shapes by their names."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "chat_template.jinja").write_text(_CHAT_TEMPLATE)
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": CONTROL_TOKENS[-1]}))
     _tokenizer(config).save(str(folder / "tokenizer.json"))
     checkpoint = RandomCheckpoint(config)
-    files = {f"model-{n}.safetensors": shapes for n, shapes in enumerate(_shapes(config))}
+    files = {f"model-{n}.safetensors": shapes for n, shapes in enumerate(file_shapes)}
 
     def made_up(name, shape):
         checkpoint.check(name, shape, ())

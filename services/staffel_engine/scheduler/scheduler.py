@@ -84,6 +84,11 @@ class Scheduler:
         return self._queues.saving_count
 
     @property
+    def pinned_state_blocks(self) -> int:
+        """The pages of the bounded group that sequences and their copies hold."""
+        return self._connector.snapshots.pool.pinned if self._connector.snapshots else 0
+
+    @property
     def waiting_tokens(self) -> int:
         """The tokens of the requests that have not been admitted."""
         return sum([len(sequence.tokens) for sequence in self._queues.waiting.values()])

@@ -5,6 +5,8 @@ from array import array
 from concurrent.futures import ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 
+import pytest
+
 from staffel_engine.contracts.messages import Generate, Request, Tokens
 from staffel_engine.engine import Engine
 from staffel_engine.scheduler.cost_model import StepCostModel
@@ -37,3 +39,10 @@ def generate(runner, capacity, prompts, sampling, max_tokens):
         finally:
             engine.stop()
     return answers
+
+
+def assert_alike(actual, expected, tolerance):
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert [each.token_id for each in ours] == [each.token_id for each in theirs]
+        logprobs = [each.logprob for each in theirs]
+        assert [each.logprob for each in ours] == pytest.approx(logprobs, abs=tolerance)

@@ -13,7 +13,7 @@ from staffel_kernels.interface.step import PLACEHOLDER
 from tests.engine.forcing import random_tokens
 from tests.kernels.cuda.comparing import REFERENCE
 from tests.kernels.cuda.models import TINY, RandomCheckpoint
-from tests.kernels.cuda.serving import generate
+from tests.kernels.cuda.serving import assert_alike, generate
 
 pytestmark = pytest.mark.full
 
@@ -32,13 +32,6 @@ def runner_of(name, kernels):
 def answers(runner, prompts=PROMPTS, count=4):
     timed = generate(runner, CAPACITY, prompts, SAMPLING, count)
     return [[sampled for _, sampled in answer] for answer in timed]
-
-
-def assert_alike(actual, expected, tolerance):
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert [each.token_id for each in ours] == [each.token_id for each in theirs]
-        logprobs = [each.logprob for each in theirs]
-        assert [each.logprob for each in ours] == pytest.approx(logprobs, abs=tolerance)
 
 
 @each_model
