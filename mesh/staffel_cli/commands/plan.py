@@ -18,6 +18,10 @@ _NOTES = (
     "measurements: upper bounds from peak bandwidth and compute, without attention, "
     "communication or uneven expert load."
 )
+_STATE_NOTE = (
+    " So many tokens fit only if --kv-cache-tokens asks for them: by default a worker gives "
+    "about half of this room to the windows or states of more sequences, and to snapshots."
+)
 
 
 def plan(
@@ -96,7 +100,8 @@ def _print_table(options: "list[deployment.Option]", context: int) -> None:
         )
     console = Console(markup=False, emoji=False, highlight=False, width=160)
     console.print(table)
-    console.print(f"\n{_NOTES}\n", width=100)
+    notes = _NOTES + _STATE_NOTE * bool(options[0].state_bytes_per_sequence)
+    console.print(f"\n{notes}\n", width=100)
 
 
 def _verdict(options: "list[deployment.Option]", context: int, reserve_gib: float) -> str:

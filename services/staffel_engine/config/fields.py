@@ -86,6 +86,9 @@ class Fields:
         """Fill in absent fields. A null stays, since in transformers it overrules a default."""
         return type(self)({**defaults, **self.values}, self.origin)
 
+    def with_values(self, **values: object) -> Self:
+        return type(self)({**self.values, **values}, self.origin)
+
     def require(self, name: str, *supported: object) -> None:
         """Raise CheckpointError if the field is present with a value other than these."""
         if name in self and self.values[name] not in supported:

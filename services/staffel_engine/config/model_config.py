@@ -138,7 +138,7 @@ class ModelConfig:
     residual_scale: float = 1.0  # on each sublayer's output
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # of soft-capping, if there is any
-    turn_end_token: str | None = None  # ends an answer too, though the config may not say so
+    turn_end_tokens: tuple[str, ...] = ()  # these end an answer too, though no config may say so
 
     @property
     def layer_count(self) -> int:

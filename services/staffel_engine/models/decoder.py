@@ -1,12 +1,13 @@
 """One rank's shard of a decoder: the embedding, a pipeline stage's layers, and the head."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from staffel_engine.checkpoint.weights import Weights
 from staffel_engine.models.embedding import load_embedding_and_head
-from staffel_engine.models.gemma_layer import GemmaLayer
+from staffel_engine.models.gemma_layer import GemmaLayer, load_gemma_layers
 from staffel_engine.models.layer import Layer, Residual
 from staffel_engine.models.workspace import Workspace
 from staffel_kernels.interface.batch import Rows
@@ -23,12 +24,11 @@ class Decoder:
         body = replace(weights, prefix=weights.checkpoint.body_prefix)
         self.workspace = workspace
         self.embedding, self.head = load_embedding_and_head(weights, workspace)
-        self.layers: list[Layer | GemmaLayer] = [
-            GemmaLayer(config.gemma, number, body, workspace)
+        self.layers: Sequence[Layer | GemmaLayer] = (
+            load_gemma_layers(config.gemma, body, workspace)
             if config.gemma
-            else Layer(number, body / "layers" / number, workspace)
-            for number in shard.layers
-        ]
+            else [Layer(number, body / "layers" / number, workspace) for number in shard.layers]
+        )
 
         self.residual = Residual(workspace)
         self.embedded = [self.residual.values] if shard.is_first_stage else []

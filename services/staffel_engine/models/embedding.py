@@ -3,17 +3,30 @@
 from torch import Tensor
 from torch.nn import functional
 
-from staffel_engine.checkpoint.weights import Extent, Weights
-from staffel_engine.config.layout import Shard
+from staffel_engine.checkpoint.weights import Weights
+from staffel_engine.config.layout import Shard, scaled
 from staffel_engine.models.workspace import Workspace
 from staffel_kernels.interface.weights import Matrix
 
+_ROWS_AT_ONCE = 8192
 
-def read_table(weights: Weights, module: str, shard: Shard, columns: Extent) -> Tensor:
-    """Read a rank's rows of a table. Zeros fill up the last rank's."""
-    table = weights.linear(module, (shard.config.vocab_size, shard.vocab), columns)
-    missing = len(shard.vocab) - len(table)
-    return functional.pad(table, (0, 0, 0, missing)) if missing else table
+
+def read_layer_tables(body: Weights, shard: Shard, size: int) -> dict[int, Tensor]:
+    """Read Gemma 4's per-layer embeddings, which lie side by side in one tensor, by layer.
+
+    It goes through the rows once, since a compressed file decodes whole rows.
+    """
+    config, tables = shard.config, dict[int, Tensor]()
+    columns = config.layer_count * size, scaled(shard.layers, size)
+    own = range(config.vocab_size)[shard.vocab.start : shard.vocab.stop]
+    for first in range(0, len(own), _ROWS_AT_ONCE):
+        rows = config.vocab_size, own[first : first + _ROWS_AT_ONCE]
+        values = body.linear("embed_tokens_per_layer", rows, columns)
+        for number, part in zip(shard.layers, values.split(size, dim=1), strict=True):
+            if not first:
+                tables[number] = part.new_zeros(len(shard.vocab), size)
+            tables[number][first : first + len(part)] = part
+    return tables
 
 
 def load_embedding_and_head(
@@ -29,7 +42,9 @@ def load_embedding_and_head(
         names = [name for name in names if f"{name}.weight" in weights] or names
 
     def read(name: str) -> Tensor:
-        return read_table(weights, name, shard, config.hidden_size)
+        table = weights.linear(name, (config.vocab_size, shard.vocab), config.hidden_size)
+        missing = len(shard.vocab) - len(table)
+        return functional.pad(table, (0, 0, 0, missing)) if missing else table
 
     if not (shard.needs_embedding and shard.is_last_stage):
         return (

@@ -3,9 +3,11 @@
 Gemma 4 adds experts beside the MLP, a third sublayer for per-layer embeddings, and a scale.
 """
 
+from torch import Tensor
+
 from staffel_engine.checkpoint.weights import Weights
 from staffel_engine.config.model_config import ExpertsConfig, GemmaConfig
-from staffel_engine.models.embedding import read_table
+from staffel_engine.models.embedding import read_layer_tables
 from staffel_engine.models.layer import Residual, load_mixer
 from staffel_engine.models.mlp import Mlp
 from staffel_engine.models.moe import Moe
@@ -13,9 +15,22 @@ from staffel_engine.models.workspace import Workspace
 from staffel_kernels.interface.batch import Rows
 
 
+def load_gemma_layers(
+    config: GemmaConfig, body: Weights, workspace: Workspace
+) -> list["GemmaLayer"]:
+    shard, size = workspace.shard, config.layer_input_size
+    tables = read_layer_tables(body, shard, size) if size else {}
+    return [GemmaLayer(config, n, body, workspace, tables.pop(n, None)) for n in shard.layers]
+
+
 class GemmaLayer:
     def __init__(
-        self, config: GemmaConfig, number: int, body: Weights, workspace: Workspace
+        self,
+        config: GemmaConfig,
+        number: int,
+        body: Weights,
+        workspace: Workspace,
+        table: Tensor | None,
     ) -> None:
         weights, model = body / "layers" / number, workspace.config
         self.workspace = workspace
@@ -27,9 +42,7 @@ class GemmaLayer:
         self.mlp_output_norm = workspace.norm_weight(weights, "post_feedforward_layernorm")
         experts = model.experts_of(number)
         self.experts = _Experts(experts, weights, workspace) if experts else None
-        self.input = (
-            _LayerInput(config, number, body, workspace) if config.layer_input_size else None
-        )
+        self.input = None if table is None else _LayerInput(table, number, body, workspace)
         self.scale = weights.tensor("layer_scalar", 1) if config.has_layer_scales else 1.0
 
     def forward(self, residual: Residual) -> None:
@@ -77,15 +90,11 @@ class _Experts:
 class _LayerInput:
     """Adds the token's embedding for this layer, gated by the residual. Its output is whole."""
 
-    def __init__(
-        self, config: GemmaConfig, number: int, body: Weights, workspace: Workspace
-    ) -> None:
-        model, kernels, size = workspace.config, workspace.kernels, config.layer_input_size
+    def __init__(self, table: Tensor, number: int, body: Weights, workspace: Workspace) -> None:
+        model, kernels, size = workspace.config, workspace.kernels, table.shape[1]
         weights, hidden_size = body / "layers" / number, model.hidden_size
         own = model.layer_count * size, range(number * size, (number + 1) * size)
-        self.table = kernels.matrix(
-            read_table(body, "embed_tokens_per_layer", workspace.shard, own)
-        )
+        self.table = kernels.matrix(table)
         self.projection = kernels.matrix(
             body.linear("per_layer_model_projection", own, hidden_size)
         )

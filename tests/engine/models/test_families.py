@@ -200,6 +200,8 @@ def quantised(**changes):
         ("qwen3_5_moe", {"mlp_only_layers": [0]}, "mlp_only_layers"),
         ("gpt_oss", {"quantization_config": {"quant_method": "mxfp4"}}, "quantization_config"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"rope_parameters": {"rope_theta": 5.0}}, "rope_parameters.rope_theta"),
+        ("gemma4", {"rope_scaling": {"rope_type": "linear", "factor": 2}}, "rope_scaling"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4", {"num_kv_shared_layers": 3}, "nothing to share"),

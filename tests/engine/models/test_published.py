@@ -10,12 +10,12 @@ from typer.testing import CliRunner
 
 from staffel_cli.main import app
 from staffel_engine.checkpoint.checkpoint import Checkpoint
+from staffel_engine.config.errors import CheckpointError
 from staffel_engine.config.families import read_config
 from staffel_engine.config.footprint import footprint
 from staffel_engine.contracts.step import Capacity
 from staffel_kernels.cpu import CpuKernels
 from tests.engine.forcing import random_tokens, runner_for, teacher_force
-from tests.support.checkpoints import tiny_tokenizer_json
 from tests.support.families import CONFIGS, transformers_model
 from tests.support.meta import MetaCheckpoint, MetaKernels
 from tests.support.published import PUBLISHED
@@ -85,14 +85,29 @@ def test_a_config_means_the_same_as_transformers_saves_it(name, tmp_path):
     assert read_config(tmp_path) == given
 
 
-def test_an_answer_ends_with_its_turn_though_no_config_says_so(tmp_path):
-    (tmp_path / "tokenizer.json").write_text(tiny_tokenizer_json(), encoding="utf-8")
-    (tmp_path / "tokenizer_config.json").write_text("{}")
-    [token] = [
-        t for t in json.loads(tiny_tokenizer_json())["added_tokens"] if "im_end" in t["content"]
+@pytest.mark.parametrize(
+    ("name", "ends"),
+    [("qwen3_5", {300}), ("gpt_oss", {301, 302}), ("gemma3", {303}), ("gemma4", {304, 305})],
+)
+def test_an_answer_ends_with_its_turn_though_no_config_says_so(name, ends, tmp_path):
+    tokens = [
+        "<|im_end|>",
+        "<|return|>",
+        "<|call|>",
+        "<end_of_turn>",
+        "<turn|>",
+        "<|tool_response>",
     ]
-    config = read_config(written(tmp_path, CONFIGS["qwen3_5"] | {"eos_token_id": 300}))
-    assert config.eos_token_ids == {300, token["id"]}
+    added = [{"id": token_id, "content": text} for token_id, text in enumerate(tokens, 300)]
+    (tmp_path / "tokenizer.json").write_text(json.dumps({"added_tokens": added}))
+    (tmp_path / "tokenizer_config.json").write_text("{}")
+    assert read_config(written(tmp_path, CONFIGS[name])).eos_token_ids == {2, *ends}
+
+
+def test_a_rope_setting_beside_the_text_config_is_refused(tmp_path):
+    config = PUBLISHED["Qwen3.6-27B"] | {"rope_scaling": {"rope_type": "yarn", "factor": 4}}
+    with pytest.raises(CheckpointError, match="belongs in text_config"):
+        read_config(written(tmp_path, config))
 
 
 def plan(folder, *flags):

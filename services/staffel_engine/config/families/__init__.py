@@ -73,20 +73,21 @@ def read_config(folder: Path) -> ModelConfig:
     eos_token_ids = config.eos_token_ids | fields.ids("eos_token_id")
     if (path := folder / "generation_config.json").exists():
         eos_token_ids |= Fields.read(path).ids("eos_token_id")
-    if config.turn_end_token:
-        eos_token_ids |= _added_token_ids(folder, config.turn_end_token)
+    if config.turn_end_tokens:
+        eos_token_ids |= _added_token_ids(folder, config.turn_end_tokens)
     return replace(config, eos_token_ids=eos_token_ids)
 
 
-def _added_token_ids(folder: Path, content: str) -> set[int]:
-    """Look an added token up. transformers 5 lists them only in tokenizer.json, which is large."""
+def _added_token_ids(folder: Path, contents: tuple[str, ...]) -> set[int]:
+    """Look added tokens up. transformers 5 lists them only in tokenizer.json, which is large."""
     if (path := folder / "tokenizer_config.json").exists():
         added = Fields.read(path).section("added_tokens_decoder")
         if keys := [key for key in added.values if key.isdecimal()]:
-            return {int(key) for key in keys if added.section(key).values.get("content") == content}
-    if (path := folder / "tokenizer.json").exists():
-        tokens = Fields.read(path).values.get("added_tokens")
-        for token in tokens if isinstance(tokens, list) else ():
-            if isinstance(token, dict) and token.get("content") == content:
-                return {Fields(token, f"{path}: added_tokens.").count("id", least=0)}
-    return set()
+            return {int(k) for k in keys if added.section(k).values.get("content") in contents}
+    path = folder / "tokenizer.json"
+    tokens = Fields.read(path).values.get("added_tokens") if path.exists() else None
+    return {
+        Fields(token, f"{path}: added_tokens.").count("id", least=0)
+        for token in (tokens if isinstance(tokens, list) else ())
+        if isinstance(token, dict) and token.get("content") in contents
+    }

@@ -22,9 +22,12 @@ def text_fields(fields: Fields) -> Fields:
     if "text_config" not in fields:
         return fields
     text = fields.section("text_config")
-    shared = (name for name in ("quantization_config", "tie_word_embeddings") if name in fields)
-    outer = {name: fields.values[name] for name in shared if not text.values.get(name)}
-    return replace(text, values={**text.values, **outer})
+    for name in ("rope_scaling", "rope_parameters"):
+        if name in fields:
+            raise fields.error(name, "has no effect there; it belongs in text_config")
+    shared = (name for name in ("quantization_config", "dtype", "torch_dtype") if name not in text)
+    outer = [name for name in (*shared, "tie_word_embeddings") if name in fields]
+    return text.with_values(**{name: fields.values[name] for name in outer})
 
 
 def read_decoder(

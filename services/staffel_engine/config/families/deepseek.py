@@ -26,7 +26,7 @@ _INT4_WEIGHTS = {
 def read(fields: Fields) -> ModelConfig:
     fields = text_fields(fields)
     config = read_decoder(fields, _read_attention(fields), read_experts(fields))
-    return replace(config, turn_end_token="<|im_end|>")
+    return replace(config, turn_end_tokens=("<|im_end|>",))
 
 
 def read_sparse(fields: Fields, is_interleaved: bool = False) -> ModelConfig:

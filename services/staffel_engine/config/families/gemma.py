@@ -41,6 +41,10 @@ def read_gemma3(fields: Fields) -> ModelConfig:
     fields = text_fields(fields).with_defaults(**_DEFAULTS, sliding_window=4096, rope_theta=1e6)
     fields.require("use_bidirectional_attention", False)
     ropes, scaling = fields.section("rope_parameters"), fields.section("rope_scaling")
+    for name in sorted(ropes.values.keys() - {FULL, SLIDING}):
+        ropes.require(name)
+    for name in (FULL, SLIDING):
+        scaling.require(name)
     local_theta = fields.number("rope_local_base_freq", 10_000)
     local = ropes.section(SLIDING).with_defaults(rope_theta=local_theta)
     attentions = {
@@ -53,7 +57,7 @@ def read_gemma3(fields: Fields) -> ModelConfig:
     )
     mixers = [replace(attentions[kind], scale=scale, head_norms=True) for kind in kinds]
     config = _read_gemma(fields, mixers, GemmaConfig())
-    return replace(config, norm_offset=1, turn_end_token="<end_of_turn>")
+    return replace(config, norm_offset=1, turn_end_tokens=("<end_of_turn>",))
 
 
 def read_gemma4(fields: Fields, layer_input_size: int = 256) -> ModelConfig:
@@ -62,6 +66,7 @@ def read_gemma4(fields: Fields, layer_input_size: int = 256) -> ModelConfig:
         **defaults, hidden_size_per_layer_input=layer_input_size
     )
     fields.require("use_bidirectional_attention", "vision")  # which leaves text causal
+    fields.require("rope_scaling")
     if layer_input_size := fields.count("hidden_size_per_layer_input", 0, least=0):
         fields.require("vocab_size_per_layer_input", fields.count("vocab_size"))
     kinds = [*read_layer_types(fields, SLIDING, every(6, fields))[:-1], FULL]
@@ -79,7 +84,10 @@ def read_gemma4(fields: Fields, layer_input_size: int = 256) -> ModelConfig:
         mlp_size = layers[number].mlp_size * (1 + fields.flag("use_double_wide_mlp"))
         layers[number] = replace(layers[number], mlp_size=mlp_size, source=sources[kinds[number]])
     return replace(
-        config, layers=tuple(layers), experts=_read_experts(fields), turn_end_token="<turn|>"
+        config,
+        layers=tuple(layers),
+        experts=_read_experts(fields),
+        turn_end_tokens=("<turn|>", "<|tool_response>"),
     )
 
 
@@ -94,7 +102,7 @@ def _read_gemma(
     fields.require("attn_logit_softcapping")
     is_capped = "final_logit_softcapping" in fields
     return replace(
-        read_decoder(replace(fields, values={**fields.values, "hidden_act": None}), mixers),
+        read_decoder(fields.with_values(hidden_act=None), mixers),
         gemma=gemma,
         activation=Activation("gelu"),
         embedding_scale=fields.count("hidden_size") ** 0.5,
@@ -120,7 +128,7 @@ def _read_gemma4_attention(fields: Fields, number: int, kind: str) -> GroupedAtt
     rope = fields.section("rope_parameters").section(kind)
     rope.number("rope_theta")  # it differs by type, so there is no default
     attention = replace(
-        read_attention(replace(fields, values={**fields.values, **own}), rope=rope),
+        read_attention(fields.with_values(**own), rope=rope),
         scale=1.0,
         head_norms=True,
         value_norms=True,

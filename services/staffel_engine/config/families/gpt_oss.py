@@ -16,13 +16,14 @@ _YARN = {
 
 
 def read(fields: Fields) -> ModelConfig:
+    if "rope_parameters" not in fields:
+        fields = fields.with_values(rope_parameters=_YARN)
     fields = fields.with_defaults(
         head_dim=64,
         attention_bias=True,
         sliding_window=128,
         rms_norm_eps=1e-5,
         rope_theta=150_000,
-        rope_parameters=_YARN,
     )
     attention = replace(read_attention(fields), has_sinks=True)
     experts = ExpertsConfig(
@@ -34,4 +35,8 @@ def read(fields: Fields) -> ModelConfig:
     )
     config = read_decoder(fields, read_windows(fields, attention, every(2, fields)), experts)
     alpha, limit = fields.number("swiglu_alpha", 1.702), fields.number("swiglu_limit", 7)
-    return replace(config, activation=Activation("clamped", alpha, limit))
+    return replace(
+        config,
+        activation=Activation("clamped", alpha, limit),
+        turn_end_tokens=("<|return|>", "<|call|>"),
+    )

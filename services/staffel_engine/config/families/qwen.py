@@ -21,7 +21,7 @@ def read_qwen3(fields: Fields) -> ModelConfig:
 def read_qwen3_moe(fields: Fields) -> ModelConfig:
     attention = replace(read_attention(fields), head_norms=True)
     # As in transformers, the window is in all layers or in none.
-    windows = replace(fields, values={**fields.values, "max_window_layers": 0, "layer_types": None})
+    windows = fields.with_values(max_window_layers=0, layer_types=None)
     return read_decoder(fields, _read_windows(windows, attention), read_experts(fields))
 
 

@@ -61,7 +61,7 @@ def _read(
     full_layers = every(fields.count("full_attention_interval", 4), fields)
     kinds = read_layer_types(fields, LINEAR, full_layers)
     config = read_decoder(fields, [attention if k == FULL else delta_net for k in kinds], experts)
-    return replace(config, norm_offset=1, turn_end_token="<|im_end|>")
+    return replace(config, norm_offset=1, turn_end_tokens=("<|im_end|>",))
 
 
 def _read_experts(fields: Fields) -> ExpertsConfig:
