@@ -128,7 +128,10 @@ class KvConnector:
 
     def recheck_store(self, sequence: Sequence) -> None:
         """Let a sequence fetch again, as when it returns from a preemption."""
-        self._states[sequence].store_checked = False
+        state = self._states[sequence]
+        state.store_checked = False
+        if sequence.has_sampled and state.handoff is not _Handoff.FAILED:
+            state.handoff = _Handoff.NONE  # prefill knows only the request's tokens
         if self.snapshots:
             self.snapshots.start_over(sequence)
 

@@ -116,6 +116,13 @@ class Sequence:
         return self.overtaken_pages >= self._pool.page_count
 
     @property
+    def has_sampled(self) -> bool:
+        """Whether this worker has added a token to those of the request."""
+        goal = self.request.goal
+        resumed = len(goal.resumed) if isinstance(goal, Generate) else 0
+        return len(self.tokens) > self.prompt_length + resumed
+
+    @property
     def is_scoring(self) -> bool:
         return self.scored < self.prompt_length
 

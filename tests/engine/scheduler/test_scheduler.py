@@ -143,6 +143,18 @@ def test_a_resumed_decode_that_is_wholly_cached_is_planned_at_once():
     assert len(rig.plan()) == 1
 
 
+def test_a_resumed_decode_never_asks_for_prefill_of_tokens_that_it_made_here():
+    rig = Rig(pages=8)
+    run(rig, 1, prompt_of(20), 14)
+    rig.generate(2, prompt_of(10, 1), 110)
+    rig.turn()
+    rig.generate(3, prompt_of(20), 90, resumed=tuple(rig.outputs[1][:13]), local_token_limit=16)
+    while rig.turn():
+        rig.store.clear()
+    assert rig.totals.preemptions
+    assert rig.outputs[3] == expected(prompt_of(20), 90)[13:]
+
+
 def test_a_request_that_waits_for_prefill_is_preempted_before_a_decode():
     rig = Rig(pages=8)
     rig.generate(1, prompt_of(80, 1), 1, local_token_limit=16)
