@@ -105,7 +105,7 @@ class EvictionOrder:
 
         Its earlier ones are evicted first, although the turn that replaces them has just used one.
         """
-        if old := self._branches.get(session):
+        if block_hashes and (old := self._branches.get(session)):
             self._branches[session] = _Branch(old.block_hashes, self._now)
             self._move_branch(session, ())
         self.touch(block_hashes, session)

@@ -11,6 +11,7 @@ queues              the waiting order, and admission
 preemption          tenants' shares of pages and batch slots
 kv_connector        fetching and saving KV blocks, and the hand-off from prefill
 snapshot_connector  the same for snapshots of sliding windows and recurrent state
+session_snapshots   which of them a session keeps
 branches            where prompts that run together need a snapshot
 speculation         n-gram speculative decoding
 ngram_index         the search for a draft

@@ -33,13 +33,12 @@ class BoundedPages:
         prompt_length: int,
     ) -> None:
         self.group, self.pool = group, pool
-        self.is_open = False  # from the sequence's admission until it gives up its slot
         self.unsaved: list[int] = []  # blocks of snapshots that the store has not been offered
         self.branch_point = 0  # the end of the cached blocks that the sequence has found
         self._block_hashes = block_hashes
         ends = prompt_length - 1, prompt_length - _UNSTABLE_TOKENS
-        self._prompt_points = {max(0, end) // BLOCK_TOKENS for end in ends}
-        self._points = set(self._prompt_points)
+        self.prompt_points = {max(0, end) // BLOCK_TOKENS for end in ends}
+        self._points = set(self.prompt_points)
         self._pages: dict[int, int] = {}  # by block, in order
         self._full = 0  # blocks that are computed
         self._covered = 0  # blocks whose entries of the page table are decided
@@ -62,9 +61,11 @@ class BoundedPages:
     def hash_of(self, block: int) -> bytes:
         return bounded_hash(self._block_hashes[block])
 
+    def snapshot_hashes(self, point: int) -> list[bytes]:
+        return [self.hash_of(block) for block in snapshot_blocks(point, self.group.depth)]
+
     def open(self, token_count: int) -> None:
         """Start with this many tokens to prefill."""
-        self.is_open = True
         # If its mask is late, the last token is computed again, from the state before its block.
         self.add_point((token_count - 1) // BLOCK_TOKENS)
 
@@ -82,7 +83,7 @@ class BoundedPages:
     def restore(self, block_count: int) -> None:
         """Continue from a snapshot that is in the pool. No step may be in flight."""
         blocks = snapshot_blocks(block_count, self.group.depth)
-        pages = self.pool.share([self.hash_of(block) for block in blocks])
+        pages = self.pool.share(self.snapshot_hashes(block_count))
         self._release(self._pages)
         self._pages = dict(zip(blocks, pages, strict=True))
         self._full = self._covered = self._kept = block_count
@@ -130,20 +131,11 @@ class BoundedPages:
         self._sent = min(self._sent, self._covered)
         self._release([block for block in self._pages if block >= self._covered])
 
-    def last_snapshots(self) -> list[bytes]:
-        """The blocks from which a session's next turn may resume; none if it got nowhere near."""
-        if not self._full or self._full < min(self._prompt_points):
-            return []
-        points = {point for point in self._prompt_points if point < self._full} | {self._full}
-        blocks = {block for point in points for block in snapshot_blocks(point, self.group.depth)}
-        return [self.hash_of(block) for block in sorted(blocks)]
-
     def close(self) -> None:
         """Give up all pages. The last snapshot stays cached, for a preempted sequence's return."""
         self.keep_last()
         self._release(self._pages)
         self._full = self._covered = self._sent = self._kept = self.branch_point = 0
-        self.is_open = False
 
     def _entries_for(self, token_count: int) -> int:
         return token_count // BLOCK_TOKENS if self.group.is_recurrent else blocks_for(token_count)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 
-from staffel_engine.contracts.messages import PrefillOnly, Totals
+from staffel_engine.contracts.messages import Totals
 from staffel_engine.contracts.step import Capacity
 from staffel_engine.scheduler.block_pool import BlockPool
 from staffel_engine.scheduler.branches import mark_branches
@@ -24,7 +24,7 @@ class RequestQueues:
         self._free_slots = list(reversed(range(capacity.max_sequences)))
         self._slot_holders: dict[Sequence, None] = {}  # of those that are releasing
         self._capacity = capacity
-        self._connector = connector
+        self._connector, self._snapshots = connector, connector.snapshots
         self._totals = totals
 
     def __len__(self) -> int:
@@ -143,18 +143,18 @@ class RequestQueues:
     def _stop(self, sequence: Sequence) -> None:
         self._releasing[sequence.id] = self.running.pop(sequence.id)
         self._slot_holders[sequence] = None
+        if self._snapshots:
+            self._snapshots.stop(sequence)
 
     def _start(self, sequence: Sequence) -> int:
         """Give a waiting sequence its slot and pages. Return how many pages that took."""
         available = self.pool.available
         self.running[sequence.id] = self.waiting.pop(sequence.id)
         sequence.slot = self._free_slots.pop()
-        if sequence.bounded is not None:
-            sequence.bounded.open(
-                len(sequence.tokens) + isinstance(sequence.request.goal, PrefillOnly)
-            )
+        if self._snapshots:
+            self._snapshots.start(sequence)
         self._connector.reuse_cached(sequence)
-        if sequence.bounded is not None:
+        if self._snapshots:
             mark_branches(sequence, self.running.values())
         # Touch before allocating, so that the session's old branch is evicted first.
         if session := sequence.request.session:
@@ -180,8 +180,6 @@ class RequestQueues:
         request_id = sequence.id
         if sequence.ended and request_id in self.running:
             self._stop(sequence)
-            if sequence.bounded is not None:
-                sequence.bounded.keep_last()
             self._connector.save_lost(sequence)
             self._connector.save_new(sequence)
         if sequence.steps_in_flight:
@@ -189,8 +187,8 @@ class RequestQueues:
         if sequence in self._slot_holders:
             del self._slot_holders[sequence]
             self._free_slots.append(sequence.slot)
-            if self._connector.snapshots:
-                self._connector.snapshots.close(sequence)
+            if self._snapshots:
+                self._snapshots.close(sequence)
         if request_id in self._releasing and not sequence.copies_in_flight:
             del self._releasing[request_id]
             sequence.release()
@@ -208,8 +206,8 @@ class RequestQueues:
     def end_session(self, session: bytes, tenant: str | None) -> None:
         self.pool.touch([], session)
         self._connector.touch([], session, tenant)
-        if self._connector.snapshots:
-            self._connector.snapshots.touch([], session, tenant)
+        if self._snapshots:
+            self._snapshots.end_session(session, tenant)
 
     def find(self, request_id: int) -> Sequence | None:
         places = (self.running, self.waiting, self._releasing)

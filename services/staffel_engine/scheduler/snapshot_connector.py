@@ -12,13 +12,22 @@ from math import inf
 
 from staffel_engine.contracts.messages import PrefillOnly
 from staffel_engine.contracts.step import Capacity
-from staffel_engine.contracts.store import Fetch, Fetched, Probe, Save, StoreCall, Touch
+from staffel_engine.contracts.store import (
+    MAX_SAVE_BLOCKS,
+    Fetch,
+    Fetched,
+    Probe,
+    Save,
+    StoreCall,
+    Touch,
+)
 from staffel_engine.kv.block_hash import BLOCK_TOKENS
 from staffel_engine.kv.snapshots import BOUNDED_GROUP, snapshot_blocks
 from staffel_engine.scheduler.block_pool import BlockPool
 from staffel_engine.scheduler.bounded_pages import BoundedPages
 from staffel_engine.scheduler.cost_model import StepCostModel
 from staffel_engine.scheduler.sequence import Sequence
+from staffel_engine.scheduler.session_snapshots import SessionSnapshots
 
 _FETCH_ATTEMPTS = 2  # after these, what is left is computed
 _DECODE_SAVE_BLOCKS = 16
@@ -30,6 +39,8 @@ class _Search:
 
     scanned_blocks: int = 0  # the pool has been searched up to here
     restored_blocks: int = 0
+    found_blocks: int = 0  # of the full group, that it held when the search ended
+    is_handed_off: bool = False  # the last snapshot of a prefill-only request has been sent
     is_busy: bool = False  # a probe or a fetch is in flight
     stored: frozenset[bytes] | None = None  # what the probe found
     attempts: int = 0
@@ -56,6 +67,8 @@ class SnapshotConnector:
         needed = self.group.min_pages(capacity.max_sequences, capacity.step_tokens)
         self._spare_pages = capacity.bounded_page_count - needed
         self._saving_pages = 0
+        self._slot_count, self._running = capacity.max_sequences, set[Sequence]()
+        self._sessions = SessionSnapshots(capacity.bounded_page_count)
 
     def start_over(self, sequence: Sequence) -> None:
         """Begin a sequence's search, or let it look again."""
@@ -64,6 +77,17 @@ class SnapshotConnector:
 
     def remove(self, sequence: Sequence) -> None:
         del self._searches[sequence]
+
+    def start(self, sequence: Sequence) -> None:
+        """Note that a sequence has been admitted."""
+        self._running.add(sequence)
+        is_prefill_only = isinstance(sequence.request.goal, PrefillOnly)
+        _pages_of(sequence).open(len(sequence.tokens) + is_prefill_only)
+
+    def stop(self, sequence: Sequence) -> None:
+        """Note that it has ended or was preempted, and cache its last snapshot."""
+        self._running.remove(sequence)
+        _pages_of(sequence).keep_last()
 
     def is_busy(self, sequence: Sequence) -> bool:
         return self._searches[sequence].is_busy
@@ -86,7 +110,7 @@ class SnapshotConnector:
         full, held = sequence.full_blocks, sequence.held_blocks
         if search.stored is None and held > full:
             blocks = range(snapshot_blocks(full + 1, self.group.depth).start, held)
-            self._start(
+            self._begin(
                 sequence, Probe(sequence.id, (*map(pages.hash_of, blocks),), sequence.tenant)
             )
             return False
@@ -94,13 +118,13 @@ class SnapshotConnector:
         if stored and (point := pages.find(full, held, stored)):
             block_seconds = self._cost_model.block_seconds((full + point) * BLOCK_TOKENS // 2)
             return self.fetch(sequence, point, (point - full) * block_seconds)
-        search.stored = frozenset()
+        search.stored, search.found_blocks = frozenset(), search.found_blocks or held
         return True
 
     def fetch(self, sequence: Sequence, point: int, seconds: float = inf, node: str = "") -> bool:
         """Fetch a snapshot that saves so many seconds. True if the pool turns out to have it."""
         search, pages, pool = self._searches[sequence], _pages_of(sequence), self.pool
-        hashes = [pages.hash_of(block) for block in snapshot_blocks(point, self.group.depth)]
+        hashes = pages.snapshot_hashes(point)
         if not (missing := [block_hash for block_hash in hashes if block_hash not in pool]):
             self._restore(sequence, point)
             return True
@@ -118,7 +142,7 @@ class SnapshotConnector:
             tenant=sequence.tenant,
             group=BOUNDED_GROUP,
         )
-        self._start(sequence, fetch)
+        self._begin(sequence, fetch)
         return False
 
     def apply_probe(self, sequence: Sequence, stored: frozenset[bytes]) -> None:
@@ -133,17 +157,31 @@ class SnapshotConnector:
         if count < len(fetch.pages):
             search.attempts += 1
             search.stored = (search.stored or frozenset()) - {fetch.block_hashes[count]}
-        elif _pages_of(sequence).is_open and not sequence.ended:
+        elif sequence in self._running and not sequence.ended:
             self._restore(sequence, search.wanted_blocks)
         self.pool.release(search.staged_pages)
 
     def save_new(self, sequence: Sequence) -> None:
-        """Save the sequence's new snapshots, unless that would pin pages that others need."""
-        pages = _pages_of(sequence)
+        """Save the sequence's new snapshots, newest first, as far as they may pin pages."""
+        search, pages, depth = self._searches[sequence], _pages_of(sequence), self.group.depth
+        is_complete = sequence.full_blocks == sequence.reusable_blocks
+        if (
+            isinstance(sequence.request.goal, PrefillOnly)
+            and is_complete
+            and not search.is_handed_off
+        ):
+            # A decode worker waits for all of this one, whatever the store was given before.
+            search.is_handed_off, blocks = True, snapshot_blocks(sequence.full_blocks, depth)
+            pages.unsaved = [block for block in pages.unsaved if block < blocks.start]
+            self._save(sequence, blocks)
         is_urgent = sequence.ended or not sequence.is_decoding
-        batch = 1 if is_urgent else min(self.group.depth, _DECODE_SAVE_BLOCKS)
-        if len(pages.unsaved) >= batch and self._save(sequence, pages.unsaved):
-            pages.unsaved = []
+        if len(pages.unsaved) < (1 if is_urgent else min(depth, _DECODE_SAVE_BLOCKS)):
+            return
+        if (count := min(len(pages.unsaved), self._room_to_save())) >= min(
+            len(pages.unsaved), depth
+        ):
+            self._save(sequence, pages.unsaved[-count:])
+            del pages.unsaved[-count:]
 
     def save_lost(self, sequence: Sequence) -> None:
         """Save the snapshot that the sequence resumed from, if this node's store lacks it.
@@ -151,7 +189,8 @@ class SnapshotConnector:
         One from a session's last turn has just been superseded, and is left to be evicted.
         """
         blocks = snapshot_blocks(self._searches[sequence].restored_blocks, self.group.depth)
-        if blocks and not self.pool.is_live(_pages_of(sequence).hash_of(blocks[-1])):
+        has_room = 0 < len(blocks) <= self._room_to_save()
+        if has_room and not self.pool.is_live(_pages_of(sequence).hash_of(blocks[-1])):
             self._save(sequence, blocks, only_if_lost=True)
 
     def apply_save(self, sequence: Sequence, save: Save) -> None:
@@ -161,15 +200,24 @@ class SnapshotConnector:
 
     def close(self, sequence: Sequence) -> None:
         """Free a stopped sequence's pages. An ended one's last snapshots become its session's."""
-        pages = _pages_of(sequence)
-        block_hashes = pages.last_snapshots() if sequence.ended else []
+        pages, session = _pages_of(sequence), sequence.request.session
         pages.close()
-        if block_hashes and (session := sequence.request.session):
-            self.touch(block_hashes, session, sequence.tenant)
+        if not (sequence.ended and session):
+            return
+        if hashes := self._sessions.end_turn(
+            sequence, pages, self._searches[sequence].found_blocks
+        ):
+            self.pool.touch_snapshots(hashes, session)
+            if not isinstance(sequence.request.goal, PrefillOnly):  # decode sees the whole turn
+                self._touch_store(hashes, session, sequence.tenant)
 
-    def touch(self, block_hashes: list[bytes], session: bytes, tenant: str | None) -> None:
-        self.pool.touch_snapshots(block_hashes, session)
-        # In the store, both groups' blocks are in one order, so each has a session of its own.
+    def end_session(self, session: bytes, tenant: str | None) -> None:
+        self._sessions.forget(session)
+        self.pool.touch_snapshots([], session)
+        self._touch_store([], session, tenant)
+
+    def _touch_store(self, block_hashes: list[bytes], session: bytes, tenant: str | None) -> None:
+        # There both groups' blocks are in one order, so each has a session of its own.
         self._call(Touch(tuple(block_hashes), session + b"/snapshots", tenant, are_snapshots=True))
 
     def _restore(self, sequence: Sequence, point: int) -> None:
@@ -179,22 +227,20 @@ class SnapshotConnector:
         pages.restore(point)
         sequence.skip_to(point)
         self._searches[sequence].restored_blocks = point
-        if isinstance(sequence.request.goal, PrefillOnly) and point == sequence.reusable_blocks:
-            pages.unsaved = sorted({*pages.unsaved, *snapshot_blocks(point, self.group.depth)})
 
-    def _save(self, sequence: Sequence, blocks: Items[int], only_if_lost: bool = False) -> bool:
-        """Save those of the blocks that the pool still has. False if that has to wait."""
-        # A decode worker waits for the snapshot at the end of a hand-off.
-        is_needed = isinstance(sequence.request.goal, PrefillOnly) and not only_if_lost
-        is_needed &= sequence.full_blocks == sequence.reusable_blocks
-        if (
-            not is_needed
-            and self._saving_pages
-            and self._saving_pages + len(blocks) > self._spare_pages
-        ):
-            return False
-        hashes = tuple(filter(self.pool.__contains__, map(_pages_of(sequence).hash_of, blocks)))
-        if hashes:
+    def _room_to_save(self) -> int:
+        """How many more pages saves may pin: the spare ones, and half of the free slots' share.
+
+        One snapshot may always be on its way.
+        """
+        borrowed = (self._slot_count - len(self._running)) * self.group.sequence_pages // 2
+        return max(self._spare_pages + borrowed, self.group.depth) - self._saving_pages
+
+    def _save(self, sequence: Sequence, blocks: Items[int], only_if_lost: bool = False) -> None:
+        """Save those of the blocks that the pool still has."""
+        pooled = tuple(filter(self.pool.__contains__, map(_pages_of(sequence).hash_of, blocks)))
+        for first in range(0, len(pooled), MAX_SAVE_BLOCKS):
+            hashes = pooled[first : first + MAX_SAVE_BLOCKS]
             head = (
                 sequence.id,
                 sequence.request.trace_context,
@@ -203,11 +249,10 @@ class SnapshotConnector:
                 (*self.pool.share(hashes),),
             )
             self._call(Save(*head, only_if_lost, tenant=sequence.tenant, group=BOUNDED_GROUP))
-            self._saving_pages += len(hashes)
             sequence.copies_in_flight += 1
-        return True
+        self._saving_pages += len(pooled)
 
-    def _start(self, sequence: Sequence, call: Probe | Fetch) -> None:
+    def _begin(self, sequence: Sequence, call: Probe | Fetch) -> None:
         self._searches[sequence].is_busy = True
         sequence.copies_in_flight += 1
         self._call(call)

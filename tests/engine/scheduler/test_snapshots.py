@@ -115,14 +115,61 @@ def test_a_long_prompt_evicts_no_snapshot_for_pages_that_it_only_passes_through(
 
 
 def test_a_sessions_old_snapshots_are_evicted_before_anybody_elses(group):
-    rig = rig_of(group, max_sequences=1, snapshot_pages=4 * group.depth)
+    rig = rig_of(group, max_sequences=1, snapshot_pages=6 * group.depth)
     cached(rig, prompt_of(105, 1))
-    for turn in range(1, 5):
+    for turn in range(1, 6):
         cached(rig, prompt_of(9 + 48 * turn), session=b"agent")
         cached(rig, prompt_of(9 + 48 * turn, 2), session=b"other")
     rig.store.clear()
     assert cached(rig, prompt_of(105, 1)) == 96
-    assert cached(rig, prompt_of(240), session=b"agent") == 192
+    assert cached(rig, prompt_of(288), session=b"agent") == 240
+
+
+def tool_loop(rig, prompt, turns, session):
+    """Each turn continues the last one's answer."""
+    for turn in range(turns):
+        cached(rig, prompt, 30, session=session)
+        prompt = prompt + expected(prompt, 30) + prompt_of(30, turn + 5)
+
+
+def test_a_user_who_speaks_after_a_long_tool_loop_resumes_where_it_began(group):
+    rig = rig_of(group, max_sequences=1, snapshot_pages=5 * group.depth)
+    prompt = prompt_of(200)
+    for loop in range(2):
+        tool_loop(rig, prompt, 12, b"agent")
+        rig.store.clear()
+        start, prompt = len(prompt), prompt[:-3] + prompt_of(150, 30 + loop)
+        assert cached(rig, prompt, 30, session=b"agent") == (start - 6) // 16 * 16
+
+
+def test_a_session_keeps_the_snapshot_of_the_shared_prefix_that_it_started_from(group):
+    rig = rig_of(group, max_sequences=1, snapshot_pages=5 * group.depth)
+    cached(rig, branch(400, 1, 20))
+    tool_loop(rig, branch(400, 2, 20), 12, b"agent")
+    rig.store.clear()
+    assert cached(rig, branch(400, 3)) == 400
+
+
+def test_answers_that_end_together_are_all_saved_while_slots_are_free(group):
+    rig = rig_of(group, max_sequences=16, step_tokens=512, snapshot_pages=0)
+    for request_id in range(4):
+        rig.generate(request_id, prompt_of(40, request_id), 60)
+    rig.settle()
+    other = rig_of(group, store=rig.store)
+    for prompt in (prompt_of(40, request_id) for request_id in range(4)):
+        assert cached(other, prompt + expected(prompt, 60) + [1]) == 96
+
+
+def test_a_hand_off_saves_its_whole_snapshot_though_most_of_it_is_old(group):
+    prefill, decode = rig_of(group), rig_of(group)
+    prefill.prefill_only(9, prompt_of(640))
+    prefill.settle()
+    prefill.events.clear()
+    prefill.store = decode.store
+    decode.generate(0, prompt_of(660), 5, local_token_limit=16)
+    decode.hand_off(prefill, 0, prompt_of(660))
+    assert decode.outputs[0] == expected(prompt_of(660), 5)
+    assert decode.totals.computed_tokens == 4
 
 
 def test_a_hand_off_moves_one_snapshot(group):
@@ -168,7 +215,7 @@ def test_serving_does_not_wait_for_a_store_that_saves_nothing(group):
         while rig.fetches:
             rig.finish_fetch()
     assert all(len(rig.outputs[request_id]) == 40 for request_id in range(12))
-    assert sum(len(s.pages) for s in rig.saves if s.group == BOUNDED_GROUP) <= 2 * group.depth
+    assert sum(len(s.pages) for s in rig.saves if s.group == BOUNDED_GROUP) <= 3 * group.depth + 1
 
 
 def test_a_wrong_snapshot_would_show(group):

@@ -52,9 +52,9 @@ class PrefixMatch:
         A prefix that no store has yet counts whole. It is being computed or has just been, and its
         snapshot reaches the index last.
         """
-        if not (depth := card.snapshot_block_count) or not self._is_stored(card, most - 1):
+        found, depth = self.snapshots.get(hash_space_of(card)), card.snapshot_block_count
+        if found is None or not self._is_stored(card, most - 1):
             return most
-        found = self.snapshots.get(hash_space_of(card), pb.LookupResponse())
         is_reachable = [anywhere or _tier_for(card, location) for location in found.locations]
         best = start = end = 0  # the blocks from start to end are all reachable
         for run in found.runs:
@@ -153,7 +153,8 @@ class PrefixLookup:
         if card.snapshot_block_count and (count := _block_count(match.by_hash_space[hash_space])):
             keys = bounded_hash(self._keys_for(hash_space)[: count * KEY_BYTES])
             request = pb.LookupRequest(keys=keys, with_gaps=True)
-            match.snapshots[hash_space] = await _ask(index, request)
+            with suppress(grpc.RpcError):  # the prefix then counts whole
+                match.snapshots[hash_space] = await _ask(index, request)
 
     def _keys_for(self, hash_space: HashSpace) -> bytes:
         if hash_space not in self._keys:

@@ -73,6 +73,7 @@ def test_a_prefix_that_is_too_new_for_the_store_is_expected_to_have_its_snapshot
     maker, other = make_workers(2)
     maker.card.snapshot_block_count = other.card.snapshot_block_count = 1
     match = held_in((10, (maker, Tier.POOL), (maker, Tier.MEMORY)), (5, (maker, Tier.POOL)))
+    match.snapshots.update(held_in((15,)).by_hash_space)
     assert [overlap_of(each, match).tokens for each in (maker, other)] == [240, 0]
 
 
