@@ -44,7 +44,7 @@ async def store(tmp_path, monkeypatch):
         lambda page, block: pages.update({page: bytes(block)}),
     )
     finder = SimpleNamespace(connect=lambda: link.StoreLink(address, Credentials("t" * 64)))
-    client = StoreClient(finder, SimpleNamespace(block_bytes=BLOCK_BYTES, blocks=blocks))
+    client = StoreClient(finder, SimpleNamespace(blocks=[blocks]))
     yield SimpleNamespace(client=client, memory=memory, pages=pages)
     await server.stop(0)
     await disk.close()
