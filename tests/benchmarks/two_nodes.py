@@ -107,7 +107,7 @@ def raw_seconds():
 
 def compare_rates(mesh, far, prompt):
     blocks = DirectCopier(BLOCK_BYTES, None, lambda page, block: None)
-    runner = SimpleNamespace(block_bytes=BLOCK_BYTES, blocks=blocks)
+    runner = SimpleNamespace(blocks=[blocks])
     client = StoreClient(
         StoreFinder(mesh.run_folder / "endpoints.json", "near", Credentials(mesh.token)), runner
     )
