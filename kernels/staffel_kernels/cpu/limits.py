@@ -29,7 +29,7 @@ class LimitMeter:
         return 2 * self._best_rate("only_multiply", _MULTIPLY_ADDS // _TASKS_PER_THREAD, None)
 
     def read_bytes_per_second(self) -> float:
-        floats_per_task = len(self._memory) // self._task_count // 32 * 32
+        floats_per_task = len(self._memory) // self._task_count // 64 * 64
         return 4 * self._best_rate("only_read", floats_per_task, self._memory)
 
     def _best_rate(self, kernel: str, floats_per_task: int, memory: Tensor | None) -> float:

@@ -35,6 +35,7 @@ typedef struct {
     int64_t *places;  // [row, top k]: the choice's row in sorted order, or ELSEWHERE
     RowBlock *blocks;
     int64_t block_count;
+    int64_t gate_up_pieces, down_pieces;  // for each block
 } Plan;
 
 static int64_t held_expert(const Moe *call, int64_t choice) {
@@ -74,11 +75,12 @@ static Error spread_task(const void *job, int64_t index) {
     return NULL;
 }
 
-static Piece piece_of(const RowBlock *block, const Panels *weights, int64_t panel, const float *x,
-                      float *out, int64_t output_count) {
+static Piece piece_of(const RowBlock *block, const Panels *weights, int64_t index, int64_t count,
+                      const float *x, float *out, int64_t output_count) {
     return (Piece){
         .weights = weights,
-        .panel = panel,
+        .first_panel = index % count,
+        .piece_count = count,
         .row_count = block->row_count,
         .x = x + block->first_place * weights->input_count,
         .x_stride = weights->input_count,
@@ -91,24 +93,23 @@ static Piece piece_of(const RowBlock *block, const Panels *weights, int64_t pane
 static Error gate_up_task(const void *job, int64_t index) {
     const Plan *plan = job;
     const Moe *call = plan->call;
-    int64_t panel_count = call->experts->gate_up.panel_count;
-    const RowBlock *block = &plan->blocks[index / panel_count];
-    Piece piece = piece_of(block, &block->expert->gate_up, index % panel_count, call->sorted,
-                           call->gated, call->mlp_size);
+    const RowBlock *block = &plan->blocks[index / plan->gate_up_pieces];
+    Piece piece = piece_of(block, &block->expert->gate_up, index, plan->gate_up_pieces,
+                           call->sorted, call->gated, call->mlp_size);
     piece.bias = block->expert->gate_up_bias;
-    KERNEL(swiglu_piece)(&piece, &call->activation);
+    piece.activation = &call->activation;
+    KERNEL(matmul_piece)(&piece);
     return NULL;
 }
 
 static Error down_task(const void *job, int64_t index) {
     const Plan *plan = job;
     const Moe *call = plan->call;
-    int64_t panel_count = call->experts->down.panel_count;
-    const RowBlock *block = &plan->blocks[index / panel_count];
-    Piece piece = piece_of(block, &block->expert->down, index % panel_count, call->gated,
+    const RowBlock *block = &plan->blocks[index / plan->down_pieces];
+    Piece piece = piece_of(block, &block->expert->down, index, plan->down_pieces, call->gated,
                            call->sorted, call->out.width);
     piece.bias = block->expert->down_bias;
-    KERNEL(linear_piece)(&piece);
+    KERNEL(matmul_piece)(&piece);
     return NULL;
 }
 
@@ -131,11 +132,10 @@ static Error combine_task(const void *job, int64_t index) {
 }
 
 static Error run_plan(Pool *pool, const Plan *plan) {
-    const Expert *any = plan->call->experts;
     int64_t row_tasks = divide_up(*plan->call->x.count, TASK_ROWS), blocks = plan->block_count;
     Error error = pool_run(pool, spread_task, plan, row_tasks);
-    if (!error) error = pool_run(pool, gate_up_task, plan, blocks * any->gate_up.panel_count);
-    if (!error) error = pool_run(pool, down_task, plan, blocks * any->down.panel_count);
+    if (!error) error = pool_run(pool, gate_up_task, plan, blocks * plan->gate_up_pieces);
+    if (!error) error = pool_run(pool, down_task, plan, blocks * plan->down_pieces);
     return error ? error : pool_run(pool, combine_task, plan, row_tasks);
 }
 
@@ -147,6 +147,8 @@ EXPORT Error KERNEL(experts)(Pool *pool, const void *arguments) {
         .call = call,
         .places = calloc(choice_count + call->expert_count, sizeof *plan.places),
         .blocks = malloc((call->expert_count + choice_count / BLOCK_ROWS) * sizeof *plan.blocks),
+        .gate_up_pieces = piece_count(pool, &call->experts->gate_up, count),
+        .down_pieces = piece_count(pool, &call->experts->down, count),
     };
     Error error = OUT_OF_MEMORY;
     if (plan.places && plan.blocks) {

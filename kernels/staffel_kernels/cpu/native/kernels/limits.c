@@ -2,7 +2,7 @@
 
 #include "vector/tile.h"
 
-enum { CHAINS = TILE_ROWS, READ_AHEAD_BYTES = 2048 };
+enum { CHAINS = TILE_ROWS, STREAMS = 4, READ_AHEAD_BYTES = 512 };
 
 typedef struct {
     int64_t task_count, floats_per_task;
@@ -25,17 +25,20 @@ static Error multiply_task(const void *job, int64_t index) {
     return NULL;
 }
 
+// A core reads several streams faster than one. floats_per_task is a multiple of STREAMS * LANES.
 static Error read_task(const void *job, int64_t index) {
     const Load *load = job;
     const float *from = load->memory + index * load->floats_per_task;
-    vec even = vec_splat(0), odd = even;
-    for (int64_t i = 0; i + 2 * LANES <= load->floats_per_task; i += 2 * LANES) {
-        prefetch_to_l1((uintptr_t)(from + i) + READ_AHEAD_BYTES);
-        prefetch_to_l1((uintptr_t)(from + i + LANES) + READ_AHEAD_BYTES);
-        even = vec_add(even, vec_load(from + i));
-        odd = vec_add(odd, vec_load(from + i + LANES));
+    int64_t length = load->floats_per_task / STREAMS;
+    vec sums[STREAMS] = {0};
+    for (int64_t i = 0; i < length; i += LANES) {
+        UNROLL for (int s = 0; s < STREAMS; s++) {
+            prefetch_to_l1((uintptr_t)(from + s * length + i) + READ_AHEAD_BYTES);
+            sums[s] = vec_add(sums[s], vec_load(from + s * length + i));
+        }
     }
-    load->results[index] = vec_total(vec_add(even, odd));
+    UNROLL for (int s = 1; s < STREAMS; s++) sums[0] = vec_add(sums[0], sums[s]);
+    load->results[index] = vec_total(sums[0]);
     return NULL;
 }
 

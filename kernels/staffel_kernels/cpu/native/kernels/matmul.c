@@ -1,4 +1,4 @@
-// Dense matmuls: cuts each into tasks of one panel of weights times one block of rows.
+// Dense matmuls: cuts each into pieces.
 
 #include "piece.h"
 
@@ -11,14 +11,22 @@ typedef struct {
     Activation activation;  // for swiglu
 } Matmul;
 
-static Piece piece_of(const Matmul *call, int64_t index) {
-    int64_t panel_count = call->weights->panel_count;
-    int64_t head = index / panel_count % call->head_count;
-    int64_t first_row = index / panel_count / call->head_count * BLOCK_ROWS;
+typedef struct {
+    const Matmul *call;
+    const Activation *activation;
+    int64_t piece_count;  // for each head and block of rows
+} Plan;
+
+static Error piece_task(const void *job, int64_t index) {
+    const Plan *plan = job;
+    const Matmul *call = plan->call;
+    int64_t head = index / plan->piece_count % call->head_count;
+    int64_t first_row = index / plan->piece_count / call->head_count * BLOCK_ROWS;
     int64_t output_count = call->out.width / call->head_count;
-    return (Piece){
+    KERNEL(matmul_piece)(&(Piece){
         .weights = &call->weights[head],
-        .panel = index % panel_count,
+        .first_panel = index % plan->piece_count,
+        .piece_count = plan->piece_count,
         .row_count = min(BLOCK_ROWS, *call->x.count - first_row),
         .x = row_at(&call->x, first_row) + head * call->weights->input_count,
         .x_stride = call->x.width,
@@ -26,33 +34,23 @@ static Piece piece_of(const Matmul *call, int64_t index) {
         .out_stride = call->out.width,
         .output_count = output_count,
         .bias = call->bias,
-    };
-}
-
-static Error linear_task(const void *job, int64_t index) {
-    Piece piece = piece_of(job, index);
-    KERNEL(linear_piece)(&piece);
+        .activation = plan->activation,
+    });
     return NULL;
 }
 
-static Error swiglu_task(const void *job, int64_t index) {
-    const Matmul *call = job;
-    Piece piece = piece_of(call, index);
-    KERNEL(swiglu_piece)(&piece, &call->activation);
-    return NULL;
-}
-
-static Error run_matmul(Pool *pool, Task *task, const Matmul *call) {
+static Error run_matmul(Pool *pool, const Matmul *call, const Activation *activation) {
     int64_t count = *call->x.count;
     if (!has_rows(&call->x, count) || !has_rows(&call->out, count)) return BAD_ROW_COUNT;
-    int64_t panel_count = call->head_count * call->weights->panel_count;
-    return pool_run(pool, task, call, divide_up(count, BLOCK_ROWS) * panel_count);
+    Plan plan = {call, activation, piece_count(pool, call->weights, count)};
+    int64_t block_count = divide_up(count, BLOCK_ROWS);
+    return pool_run(pool, piece_task, &plan, block_count * call->head_count * plan.piece_count);
 }
 
 EXPORT Error KERNEL(linear)(Pool *pool, const void *arguments) {
-    return run_matmul(pool, linear_task, arguments);
+    return run_matmul(pool, arguments, NULL);
 }
 
 EXPORT Error KERNEL(swiglu)(Pool *pool, const void *arguments) {
-    return run_matmul(pool, swiglu_task, arguments);
+    return run_matmul(pool, arguments, &((const Matmul *)arguments)->activation);
 }

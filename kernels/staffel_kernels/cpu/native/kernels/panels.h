@@ -5,9 +5,9 @@
 #include "vector/tile.h"
 
 // With BF16_PAIRS an "input" is two neighbouring ones, and the rows that it meets are pairs too.
-// PACKED is bf16 as packed.h describes it. Its panels vary in size, and are read with an Unpacker.
-// The last three are quantised, as quantised.h describes.
-typedef enum { BF16, F16, F32, BF16_PAIRS, PACKED, FP8, INT4, FP4 } Format;
+// PACKED is bf16 as packed.h describes it. Its panels vary in size, and are read with `unpack`.
+// FP8, INT4 and FP4 are quantised, as quantised.h describes. WORDS is what `unpack` returns.
+typedef enum { BF16, F16, F32, BF16_PAIRS, PACKED, FP8, INT4, FP4, WORDS } Format;
 
 typedef struct {
     const char *scales;  // panels too, with an "input" for each group's scales and zero points
@@ -21,8 +21,11 @@ typedef struct {
     Groups groups;  // of quantised weights; else all zeros
 } Panels;
 
+INLINE bool is_quantised(const Panels *panels) { return panels->format >= FP8; }
+
 INLINE int64_t bytes_per_input(Format format) {
     if (format == PACKED) return CODED_ROW_BYTES;
+    if (format == WORDS) return PLAIN_ROW_BYTES;
     if (format >= FP8) return format == FP8 ? TILE_COLUMNS : TILE_COLUMNS / 2;
     return TILE_COLUMNS * (format >= F32 ? 4 : 2);
 }
@@ -43,30 +46,33 @@ INLINE vec load_weights(Format format, const void *panel, int64_t input, int col
 
 _Static_assert((int)ROW_WEIGHTS == (int)TILE_COLUMNS, "a packed row is one input of a panel");
 
+// A place in a panel. Only a packed one has a table and runs.
 typedef struct {
     Table table;
     const uint8_t *next;
     RunLength coded_count;  // of rows before the next plain one
-} Unpacker;
+} PanelReader;
 
-INLINE void start_run(Unpacker *unpacker, const uint8_t *run) {
-    memcpy(&unpacker->coded_count, run, sizeof(RunLength));
-    unpacker->next = run + sizeof(RunLength);
+INLINE void start_run(PanelReader *reader, const uint8_t *run) {
+    memcpy(&reader->coded_count, run, sizeof(RunLength));
+    reader->next = run + sizeof(RunLength);
 }
 
-INLINE Unpacker start_unpacking(const uint8_t *panel) {
-    Unpacker unpacker = {.table = table_load(panel)};
-    start_run(&unpacker, panel + TABLE_BYTES);
-    return unpacker;
+INLINE PanelReader start_reading(const Panels *panels, int64_t panel) {
+    PanelReader reader = {.next = panel_at(panels, panel)};
+    if (panels->format != PACKED) return reader;
+    reader.table = table_load(reader.next);
+    start_run(&reader, reader.next + TABLE_BYTES);
+    return reader;
 }
 
 // The weights that the next input has for all of the panel's outputs, for vec_word to widen.
-INLINE vec unpack(Unpacker *unpacker) {
-    const uint8_t *row = unpacker->next;
-    if (__builtin_expect(unpacker->coded_count-- != 0, true)) {
-        unpacker->next += CODED_ROW_BYTES;
-        return vec_decode(unpacker->table, row);
+INLINE vec unpack(PanelReader *reader) {
+    const uint8_t *row = reader->next;
+    if (__builtin_expect(reader->coded_count-- != 0, true)) {
+        reader->next += CODED_ROW_BYTES;
+        return vec_decode(reader->table, row);
     }
-    start_run(unpacker, row + PLAIN_ROW_BYTES);
+    start_run(reader, row + PLAIN_ROW_BYTES);
     return vec_load((const float *)row);
 }

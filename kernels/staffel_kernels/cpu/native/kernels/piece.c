@@ -1,143 +1,110 @@
-// The matmul micro-kernels, one for each format of weights.
+// Chooses the passes that multiply a piece's panels with its rows, and writes the results.
 
 #include "piece.h"
 
 #include "quantised.h"
-#include "vector/pairs.h"
 
-enum { STRIP_INPUTS = 768 };  // shorter strips would stay in L1, but measure slower
+enum { BURST_INPUTS = 16 };
 
-INLINE void matmul_tile(int rows, Format format, float *sums, const float *x, const Piece *piece,
-                          Lookahead *lookahead) {
-    const void *panel = panel_at(piece->weights, piece->panel);
-    int64_t input_count = piece->weights->input_count, stride = piece->x_stride;
-    uintptr_t ahead = lookahead->address, step = lookahead->bytes_per_step;
-    for (int column = 0; column < TILE_COLUMNS; column += tile_vectors(rows) * LANES) {
-        Tile tile;
-        tile_clear(&tile, rows);
-        for (int64_t k = 0; k < input_count; k++, ahead += step) {
-            uintptr_t here = (uintptr_t)panel + k * bytes_per_input(format);
-            UNROLL for (int line = 0; line < bytes_per_input(format); line += CACHE_LINE_BYTES)
-                prefetch_to_l1(here + line + PREFETCH_BYTES);
-            prefetch_to_l2(ahead);
-            vec weights[TILE_VECTORS];
-            UNROLL for (int v = 0; v < tile_vectors(rows); v++)
-                weights[v] = load_weights(format, panel, k, column + v * LANES);
-            if (format == BF16_PAIRS)
-                tile_add_pairs(&tile, rows, x + k, stride, weights);
-            else
-                tile_add(&tile, rows, x + k, stride, weights);
-        }
-        tile_store(&tile, rows, sums + column, TILE_COLUMNS);
+#define EACH_PANEL(piece)                                                           \
+    for (int64_t panel = (piece)->first_panel; panel < (piece)->weights->panel_count; \
+         panel += (piece)->piece_count)
+
+// For one wide tile. It takes turns on the panels, if there are several.
+INLINE void matmul_in_bursts(int rows, Format format, Sums sums, const Piece *piece) {
+    if (rows > WIDE_TILE_ROWS) return;
+    PanelReader readers[STREAMED_PANELS];
+    int count = 0;
+    EACH_PANEL(piece) readers[count++] = start_reading(piece->weights, panel);
+    bool is_streamed = rows <= STREAMED_ROWS;
+    int64_t input_count = piece->weights->input_count;
+    int64_t length = is_streamed ? BURST_INPUTS : input_count;
+    Reading how = {format, NO_STRIP, is_streamed ? PREFETCH_BYTES / 2 : PREFETCH_BYTES};
+    Pass pass = {.x_stride = piece->x_stride};
+    for (int64_t first = 0; first < input_count; first += length) {
+        move_to(&pass, sums, piece, first, length);
+        ROLLED for (int i = 0; i < count; i++, pass.sums += rows * TILE_COLUMNS)
+            pass_over_panel(rows, 0, how, &pass, &readers[i]);
     }
-    lookahead->address = ahead;
 }
 
-// Accumulates `count` inputs into `sums`, for a tile's columns from vector `first` on. With a
-// `source`, it unpacks the weights and also saves them in `strip`, if that is given. Without one,
-// it reads them from `strip`.
-INLINE void pass_over_strip(int rows, int first, float *sums, const float *x, int64_t stride,
-                            int64_t count, Unpacker *source, vec *strip, Lookahead *lookahead) {
-    Unpacker unpacker = source ? *source : (Unpacker){0};
-    uintptr_t ahead = lookahead->address, step = lookahead->bytes_per_step;
-    Tile tile;
-    tile_load(&tile, rows, sums + first * LANES, TILE_COLUMNS);
-    for (int64_t k = 0; k < count; k++, ahead += step) {
-        if (source) prefetch_to_l1((uintptr_t)unpacker.next + PREFETCH_BYTES);
-        if (strip) prefetch_to_l2(ahead);
-        vec words = source ? unpack(&unpacker) : strip[k], weights[TILE_VECTORS];
-        if (source && strip) strip[k] = words;
-        UNROLL for (int v = 0; v < tile_vectors(rows); v++) weights[v] = vec_word(words, first + v);
-        tile_add(&tile, rows, x + k, stride, weights);
-    }
-    tile_store(&tile, rows, sums + first * LANES, TILE_COLUMNS);
-    lookahead->address = ahead;
-    if (source) *source = unpacker;
+// Only the first pass unpacks. The others read the words that it leaves, or a plain panel again.
+INLINE void add_tile(int rows, Format format, bool is_top, Pass *pass, PanelReader *reader,
+                     const uint8_t *start) {
+    Reading again = {format == PACKED ? WORDS : format, NO_STRIP, 0};
+    if (format == PACKED && is_top)
+        pass_over_panel(rows, 0, (Reading){PACKED, STRIP_OF_WORDS, 0}, pass, reader);
+    else
+        pass_over_panel(rows, 0, again, pass, &(PanelReader){.next = start});
+    if (tile_vectors(rows) < TILE_VECTORS)
+        pass_over_panel(rows, 1, again, pass, &(PanelReader){.next = start});
 }
 
-INLINE void matmul_strip(int rows, float *sums, const float *x, int64_t stride, int64_t count,
-                           Unpacker *source, vec *strip, Lookahead *ahead) {
-    pass_over_strip(rows, 0, sums, x, stride, count, source, strip, ahead);
-    if (tile_vectors(rows) < TILE_VECTORS && strip)
-        pass_over_strip(rows, 1, sums, x, stride, count, NULL, strip, ahead);
-}
-
-// Only the first pass unpacks. If others follow, it leaves them a strip of weights in the cache.
-static void matmul_packed(Sums sums, const Piece *piece, Lookahead *ahead) {
-    _Alignas(64) vec strip[STRIP_INPUTS];
-    int64_t input_count = piece->weights->input_count, stride = piece->x_stride;
-    Unpacker unpacker = start_unpacking(panel_at(piece->weights, piece->panel));
-    memset(sums, 0, piece->row_count * sizeof *sums);
-    if (piece->row_count <= WIDE_TILE_ROWS) {
-        WITH_CONSTANT_ROWS(matmul_strip, piece->row_count, sums[0], piece->x, stride, input_count,
-                           &unpacker, NULL, ahead);
-        return;
-    }
-    for (int64_t first = 0; first < input_count; first += STRIP_INPUTS) {
-        int64_t count = min(STRIP_INPUTS, input_count - first);
-        const float *x = piece->x + first;
-        int rows = tile_height(piece->row_count);
-        WITH_CONSTANT_ROWS(matmul_strip, rows, sums[0], x, stride, count, &unpacker, strip,
-                           ahead);
-        for (int row = rows; row < piece->row_count; row += rows) {
+// Each tile widens the weights for itself.
+INLINE void matmul_by_tiles(Format format, Sums sums, const Piece *piece, Strip strip) {
+    Pass pass = first_pass(piece, strip, pass_count(piece->row_count));
+    PanelReader reader = start_reading(piece->weights, piece->first_panel);
+    for (int64_t first = 0; first < piece->weights->input_count; first += STRIP_INPUTS) {
+        const uint8_t *start =
+            format == PACKED ? (uint8_t *)strip : reader.next + first * bytes_per_input(format);
+        move_to(&pass, sums, piece, first, STRIP_INPUTS);
+        for (int row = 0, rows; row < piece->row_count; row += rows, move_down(&pass, rows)) {
             rows = tile_height(piece->row_count - row);
-            WITH_CONSTANT_ROWS(matmul_strip, rows, sums[row], x + row * stride, stride, count,
-                               NULL, strip, ahead);
+            WITH_CONSTANT_ROWS(add_tile, rows, format, row == 0, &pass, &reader, start);
         }
     }
 }
 
-static Lookahead plan_lookahead(const Piece *piece) {
-    const Panels *weights = piece->weights;
-    uintptr_t panel = (uintptr_t)panel_at(weights, piece->panel);
-    int64_t passes_per_tile = TILE_VECTORS / tile_vectors(tile_height(piece->row_count));
-    int64_t pass_count = divide_up(piece->row_count, TILE_ROWS) * passes_per_tile;
-    if (pass_count == 1) return (Lookahead){panel, 0};  // memory is busy as it is
-    return (Lookahead){(uintptr_t)panel_at(weights, piece->panel + 1),
-                       divide_up(bytes_per_input(weights->format), pass_count)};
-}
-
-static void matmul_panel(Sums sums, const Piece *piece) {
-    Lookahead ahead = plan_lookahead(piece);
-    if (piece->weights->format == PACKED) {
-        matmul_packed(sums, piece, &ahead);
-        return;
-    }
-    if (piece->weights->format >= FP8) {
-        matmul_quantised(sums, piece, &ahead);
-        return;
-    }
-    for (int row = 0, rows; row < piece->row_count; row += rows) {
-        rows = tile_height(piece->row_count - row);
-        const float *x = piece->x + row * piece->x_stride;
-        switch ((Format)piece->weights->format) {
-        case BF16:
-            WITH_CONSTANT_ROWS(matmul_tile, rows, BF16, sums[row], x, piece, &ahead);
-            break;
-        case F16:
-            WITH_CONSTANT_ROWS(matmul_tile, rows, F16, sums[row], x, piece, &ahead);
-            break;
-        case F32:
-            WITH_CONSTANT_ROWS(matmul_tile, rows, F32, sums[row], x, piece, &ahead);
-            break;
-        case BF16_PAIRS:
-            WITH_CONSTANT_ROWS(matmul_tile, rows, BF16_PAIRS, sums[row], x, piece, &ahead);
-            break;
-        default:
-            break;
-        }
+// A wide tile, whose registers have room for it, widens the weights once for the tall ones.
+INLINE void matmul_by_floats(Format format, Sums sums, const Piece *piece, Strip strip) {
+    int64_t rest = piece->row_count - WIDE_TILE_ROWS;
+    Pass pass = first_pass(piece, strip, 1 + pass_count(rest));
+    PanelReader reader = start_reading(piece->weights, piece->first_panel);
+    for (int64_t first = 0; first < piece->weights->input_count; first += STRIP_INPUTS) {
+        move_to(&pass, sums, piece, first, STRIP_INPUTS);
+        pass_over_panel(WIDE_TILE_ROWS, 0, (Reading){format, STRIP_OF_FLOATS, 0}, &pass, &reader);
+        move_down(&pass, WIDE_TILE_ROWS);
+        add_floats(&pass, rest);
     }
 }
 
-void KERNEL(linear_piece)(const Piece *piece) {
-    _Alignas(64) Sums sums;
-    matmul_panel(sums, piece);
-    int64_t first = piece->panel * TILE_COLUMNS;
-    int64_t width = min(TILE_COLUMNS, piece->output_count - first);
-    for (int64_t row = 0; row < piece->row_count; row++) {
+INLINE void matmul_unquantised(Format format, Sums sums, const Piece *piece) {
+    _Alignas(64) Strip strip;
+    if (piece->row_count <= WIDE_TILE_ROWS) {
+        WITH_CONSTANT_ROWS(matmul_in_bursts, piece->row_count, format, sums, piece);
+    } else if (tile_vectors(TILE_ROWS) < TILE_VECTORS && piece->row_count > TILE_ROWS) {
+        matmul_by_floats(format, sums, piece, strip);
+    } else {
+        matmul_by_tiles(format, sums, piece, strip);
+    }
+}
+
+// Adds to the sums of the piece's panels, which lie one below the other.
+static void matmul_panels(Sums sums, const Piece *piece) {
+    switch (piece->weights->format) {
+    case PACKED:
+        return matmul_unquantised(PACKED, sums, piece);
+    case BF16:
+        return matmul_unquantised(BF16, sums, piece);
+    case F16:
+        return matmul_unquantised(F16, sums, piece);
+    case F32:
+        return matmul_unquantised(F32, sums, piece);
+#if defined(STAFFEL_AVX512)
+    case BF16_PAIRS:
+        return matmul_unquantised(BF16_PAIRS, sums, piece);
+#endif
+    default:
+        return matmul_quantised(sums, piece);
+    }
+}
+
+static void write_linear(const Piece *piece, int64_t panel, const float *sums) {
+    int64_t first = panel * TILE_COLUMNS, width = min(TILE_COLUMNS, piece->output_count - first);
+    for (int64_t row = 0; row < piece->row_count; row++, sums += TILE_COLUMNS) {
         float *out = piece->out + row * piece->out_stride + first;
         for (int64_t i = 0; i < width; i += LANES) {
-            vec sum = vec_load(sums[row] + i);
+            vec sum = vec_load(sums + i);
             if (piece->bias)
                 sum = vec_add(sum, vec_load_some(piece->bias + first + i, width - i, 0));
             vec_store_some(out + i, width - i, sum);
@@ -145,17 +112,28 @@ void KERNEL(linear_piece)(const Piece *piece) {
     }
 }
 
-void KERNEL(swiglu_piece)(const Piece *piece, const Activation *activation) {
-    _Alignas(64) Sums sums;
-    matmul_panel(sums, piece);
-    int64_t first = piece->panel * LANES, left = piece->output_count - first;
-    for (int64_t row = 0; row < piece->row_count; row++) {
-        vec gate = vec_load(sums[row]), up = vec_load(sums[row] + LANES);
+static void write_swiglu(const Piece *piece, int64_t panel, const float *sums) {
+    int64_t first = panel * LANES, left = piece->output_count - first;
+    for (int64_t row = 0; row < piece->row_count; row++, sums += TILE_COLUMNS) {
+        vec gate = vec_load(sums), up = vec_load(sums + LANES);
         if (piece->bias) {
             gate = vec_add(gate, vec_load_some(piece->bias + first, left, 0));
             up = vec_add(up, vec_load_some(piece->bias + piece->output_count + first, left, 0));
         }
         float *out = piece->out + row * piece->out_stride + first;
-        vec_store_some(out, left, vec_activate(activation, gate, up));
+        vec_store_some(out, left, vec_activate(piece->activation, gate, up));
+    }
+}
+
+void KERNEL(matmul_piece)(const Piece *piece) {
+    _Alignas(64) Sums sums;
+    int64_t row = 0;
+    EACH_PANEL(piece) row += piece->row_count;
+    memset(sums, 0, row * sizeof *sums);
+    matmul_panels(sums, piece);
+    row = 0;
+    EACH_PANEL(piece) {
+        (piece->activation ? write_swiglu : write_linear)(piece, panel, sums[row]);
+        row += piece->row_count;
     }
 }

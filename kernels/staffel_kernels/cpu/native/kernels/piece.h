@@ -1,32 +1,40 @@
-// The unit of work of every matmul with weights: one panel times a block of rows.
+// The unit of work of every matmul with weights: a few panels times a block of rows.
 // Each output is one FMA chain over the inputs, from 0 upwards.
 #pragma once
 
 #include "panels.h"
 #include "vector/activations.h"
 
-enum { BLOCK_ROWS = 48 };  // whole tiles, and few enough to stay in L2 while the panels go by
+// A wide tile and then whole ones, which stay in the cache while the panels go by.
+enum { BLOCK_ROWS = WIDE_TILE_ROWS + BLOCK_TILES * TILE_ROWS };
+
+// Memory bounds a matmul of so few rows. It reads this many panels side by side, because a core
+// reads several streams faster than one.
+enum { STREAMED_ROWS = 2, STREAMED_PANELS = 3 };
+
+enum { PREFETCH_BYTES = 2048 };  // about what memory delivers within its latency
 
 typedef struct {
     const Panels *weights;
-    int64_t panel, row_count;
+    // It has every `piece_count`th panel, so the next piece goes on in each stream of memory.
+    int64_t first_panel, piece_count;
+    int64_t row_count;
     const float *x;
     int64_t x_stride;
     float *out;  // output[0][0]; each panel adds its own offset
     int64_t out_stride, output_count;
     const float *bias;  // may be NULL; for a gated MLP, the gate's and then up's
+    // With one, out = activation(gate, up), and a panel has 16 outputs of the gate, then 16 of up.
+    const Activation *activation;
 } Piece;
 
 typedef float Sums[BLOCK_ROWS][TILE_COLUMNS];
 
-enum { PREFETCH_BYTES = 2048 };  // about what memory delivers within its latency
+// How many pieces to cut a matrix into, for each block of rows.
+INLINE int64_t piece_count(const Pool *pool, const Panels *weights, int64_t row_count) {
+    if (row_count > STREAMED_ROWS || is_quantised(weights)) return weights->panel_count;
+    int64_t count = divide_up(weights->panel_count, STREAMED_PANELS);
+    return min(weights->panel_count, round_up(count, staffel_pool_thread_count(pool)));
+}
 
-// Prefetches the next panel at an even pace, to keep memory busy during every pass over this one.
-typedef struct {
-    uintptr_t address, bytes_per_step;
-} Lookahead;
-
-void KERNEL(linear_piece)(const Piece *piece);
-
-// out = activation(gate, up). A panel holds 16 outputs of the gate, then the same 16 of up.
-void KERNEL(swiglu_piece)(const Piece *piece, const Activation *activation);
+void KERNEL(matmul_piece)(const Piece *piece);

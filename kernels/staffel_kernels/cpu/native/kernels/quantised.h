@@ -5,11 +5,9 @@
 // rows take the weights straight from registers. More rows share a strip of them in the cache.
 #pragma once
 
-#include "piece.h"
+#include "passes.h"
 
-enum { WORD_INPUTS = 8, INT4_MIDDLE = 8, FLOAT_STRIP_INPUTS = 256 };
-// Unrolling the loop over a strip pays only where a whole tile leaves registers to spare.
-enum { INPUTS_A_TURN = WIDE_TILE_ROWS == TILE_ROWS ? 4 : 1 };
+enum { WORD_INPUTS = 8, INT4_MIDDLE = 8, FORMED_INPUTS = 256 };
 
 typedef vec Weights[TILE_VECTORS];  // of one input
 
@@ -21,7 +19,8 @@ typedef struct {
 INLINE Affine load_affine(Format format, const Piece *piece, int64_t group) {
     const Groups *groups = &piece->weights->groups;
     int64_t bytes = bytes_per_input(groups->scale_format) << groups->has_zero_points;
-    const char *stored = groups->scales + (piece->panel * groups->group_count + group) * bytes;
+    const char *stored =
+        groups->scales + (piece->first_panel * groups->group_count + group) * bytes;
     prefetch_to_l1((uintptr_t)stored + 4 * bytes);
     prefetch_to_l1((uintptr_t)stored + 4 * bytes + CACHE_LINE_BYTES);
     Affine affine;
@@ -38,9 +37,9 @@ INLINE Affine load_affine(Format format, const Piece *piece, int64_t group) {
 
 // Forms the weights of inputs [first, end). They are added to a tile of the piece's rows or, with
 // no rows, saved in `strip`. Without `has_ids`, the inputs must be of one group.
-INLINE void form_weights(int rows, Format format, bool has_ids, Tile *tile, Weights *strip,
+INLINE void form_weights(int rows, Format format, bool has_ids, Tile *tile, vec *strip,
                          const Piece *piece, int64_t group, Span inputs) {
-    const uint8_t *codes = panel_at(piece->weights, piece->panel);
+    const uint8_t *codes = panel_at(piece->weights, piece->first_panel);
     Affine affine = load_affine(format, piece, group);
     for (int64_t k = inputs.first; k < inputs.end; k += WORD_INPUTS) {
         const uint8_t *here = codes + k * bytes_per_input(format);
@@ -60,14 +59,14 @@ INLINE void form_weights(int rows, Format format, bool has_ids, Tile *tile, Weig
                     weights[v] = vec_mul(format == FP4 ? vec_low_fp4(words[v]) : weights[v],
                                          affine.scales[v]);
                 words[v] = vec_drop_nibble(words[v]);
-                if (!rows) strip[k + i - inputs.first][v] = weights[v];
+                if (!rows) strip[v * STRIP_INPUTS + k + i - inputs.first] = weights[v];
             }
             tile_add(tile, rows, piece->x + k + i, piece->x_stride, weights);
         }
     }
 }
 
-INLINE void form_by_group(int rows, Format format, Tile *tile, Weights *strip, const Piece *piece,
+INLINE void form_by_group(int rows, Format format, Tile *tile, vec *strip, const Piece *piece,
                           Span inputs) {
     int64_t size = piece->weights->groups.group_size, group = inputs.first / size;
     for (int64_t first = inputs.first, end; first < inputs.end; first = end, group++) {
@@ -85,23 +84,7 @@ INLINE void matmul_from_registers(int rows, Format format, Sums sums, const Piec
     tile_store(&tile, rows, sums[0], TILE_COLUMNS);
 }
 
-INLINE void pass_over_floats(int rows, float *sums, const float *x, int64_t stride, int64_t count,
-                             Weights *strip, Lookahead *lookahead) {
-    uintptr_t ahead = lookahead->address, step = lookahead->bytes_per_step;
-    for (int v = 0; v < TILE_VECTORS; v += tile_vectors(rows)) {
-        Tile tile;
-        tile_load(&tile, rows, sums + v * LANES, TILE_COLUMNS);
-        for (int64_t k = 0; k < count; k += INPUTS_A_TURN, ahead += INPUTS_A_TURN * step) {
-            prefetch_to_l2(ahead);
-            UNROLL for (int i = 0; i < INPUTS_A_TURN; i++)
-                tile_add(&tile, rows, x + k + i, stride, strip[k + i] + v);
-        }
-        tile_store(&tile, rows, sums + v * LANES, TILE_COLUMNS);
-    }
-    lookahead->address = ahead;
-}
-
-static void form_strip(Weights *strip, const Piece *piece, Span inputs) {
+static void form_strip(vec *strip, const Piece *piece, Span inputs) {
     Format format = piece->weights->format;
     if (piece->weights->groups.ids)
         form_weights(0, INT4, true, NULL, strip, piece, 0, inputs);
@@ -113,25 +96,21 @@ static void form_strip(Weights *strip, const Piece *piece, Span inputs) {
         form_by_group(0, FP4, NULL, strip, piece, inputs);
 }
 
-static void matmul_from_strips(Sums sums, const Piece *piece, Lookahead *ahead) {
-    _Alignas(64) Weights strip[FLOAT_STRIP_INPUTS];
-    int64_t input_count = piece->weights->input_count, stride = piece->x_stride;
-    memset(sums, 0, piece->row_count * sizeof *sums);
-    for (int64_t first = 0; first < input_count; first += FLOAT_STRIP_INPUTS) {
-        int64_t count = min(FLOAT_STRIP_INPUTS, input_count - first);
-        form_strip(strip, piece, (Span){first, first + count});
-        for (int row = 0, rows; row < piece->row_count; row += rows) {
-            rows = tile_height(piece->row_count - row);
-            WITH_CONSTANT_ROWS(pass_over_floats, rows, sums[row], piece->x + row * stride + first,
-                               stride, count, strip, ahead);
-        }
+static void matmul_from_strips(Sums sums, const Piece *piece) {
+    _Alignas(64) Strip strip;
+    Pass pass = first_pass(piece, strip, pass_count(piece->row_count));
+    if (pass_count(piece->row_count) == 1) pass.bytes_per_input = 0;  // memory is busy as it is
+    for (int64_t first = 0; first < piece->weights->input_count; first += FORMED_INPUTS) {
+        move_to(&pass, sums, piece, first, FORMED_INPUTS);
+        form_strip(strip[0], piece, (Span){first, first + pass.input_count});
+        add_floats(&pass, piece->row_count);
     }
 }
 
-static void matmul_quantised(Sums sums, const Piece *piece, Lookahead *ahead) {
+static void matmul_quantised(Sums sums, const Piece *piece) {
     Format format = piece->weights->format;
     if (piece->row_count > WIDE_TILE_ROWS || piece->weights->groups.ids) {
-        matmul_from_strips(sums, piece, ahead);
+        matmul_from_strips(sums, piece);
     } else if (format == FP8) {
         WITH_CONSTANT_ROWS(matmul_from_registers, piece->row_count, FP8, sums, piece);
     } else if (format == INT4) {

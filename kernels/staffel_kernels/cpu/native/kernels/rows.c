@@ -21,13 +21,13 @@ static Error look_up_task(const void *job, int64_t row) {
         memset(out, 0, call->out.width * sizeof *out);
         return NULL;
     }
-    const void *panel = panel_at(&call->weights, index / TILE_COLUMNS);
+    PanelReader reader = start_reading(&call->weights, index / TILE_COLUMNS);
+    const void *panel = reader.next;
     int half = index % TILE_COLUMNS / LANES, lane = index % LANES;
     bool paired = call->weights.format == BF16_PAIRS, packed = call->weights.format == PACKED;
-    Unpacker unpacker = packed ? start_unpacking(panel) : (Unpacker){0};
     for (int64_t i = 0; i < call->out.width; i++) {
         if (packed)
-            vec_store(lanes, vec_word(unpack(&unpacker), half));
+            vec_store(lanes, vec_word(unpack(&reader), half));
         else
             vec_store(lanes, load_weights(call->weights.format, panel, i >> paired, half * LANES));
         uint32_t bits = to_bits(lanes[lane]);

@@ -6,7 +6,7 @@
 #define KERNEL(name) staffel_##name##_avx2
 
 // Six rows fill the 16 registers: 12 sums, 2 of weights, an input and the widening pattern.
-enum { TILE_ROWS = 6, WIDE_TILE_ROWS = 2 };
+enum { TILE_ROWS = 6, WIDE_TILE_ROWS = 2, BLOCK_TILES = 14 };
 
 typedef struct {
     __m256 low, high;

@@ -5,7 +5,7 @@
 
 #define KERNEL(name) staffel_##name##_avx512
 
-enum { TILE_ROWS = 8, WIDE_TILE_ROWS = 8 };
+enum { TILE_ROWS = 8, WIDE_TILE_ROWS = 8, BLOCK_TILES = 5 };
 
 typedef __m512 vec;
 

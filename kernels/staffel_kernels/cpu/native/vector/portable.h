@@ -8,7 +8,7 @@
 #define KERNEL(name) staffel_##name##_portable
 
 // Sized for 32 registers of 4 lanes, as on Arm.
-enum { TILE_ROWS = 5, WIDE_TILE_ROWS = 2 };
+enum { TILE_ROWS = 5, WIDE_TILE_ROWS = 2, BLOCK_TILES = 9 };
 
 typedef float Quad __attribute__((vector_size(16)));
 typedef uint32_t QuadBits __attribute__((vector_size(16)));

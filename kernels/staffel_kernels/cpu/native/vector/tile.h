@@ -38,6 +38,56 @@ INLINE void tile_add(Tile *tile, int rows, const float *x, int64_t stride, const
     }
 }
 
+enum { TURN_INPUTS = 4 };
+
+#if defined(STAFFEL_AVX2)
+
+// A tall tile leaves three registers free, and gcc spills its sums if the loop is unrolled in C.
+// Loop overhead matters here, since a core that is shared issues about three instructions a cycle.
+#define ADD_ROW(r, address, low, high)         \
+    ".if %c[rows] > " #r "\n"                  \
+    "vbroadcastss \\i*4" address ", %%ymm13\n" \
+    "vfmadd231ps %%ymm14, %%ymm13, %" #low "\n" \
+    "vfmadd231ps %%ymm15, %%ymm13, %" #high "\n.endif\n"
+#define ROW_SUMS(r) "+x"(tile->sums[r][0].low), "+x"(tile->sums[r][0].high)
+
+INLINE void add_turn_to_tall(Tile *tile, int rows, const float *x, int64_t stride,
+                             const vec *weights) {
+    __asm__(".irp i, 0, 1, 2, 3\n"
+            "vmovaps \\i*64(%[weights]), %%ymm14\n"
+            "vmovaps \\i*64+32(%[weights]), %%ymm15\n"
+            ADD_ROW(0, "(%[top])", 0, 1)
+            ADD_ROW(1, "(%[top],%[bytes])", 2, 3)
+            ADD_ROW(2, "(%[top],%[bytes],2)", 4, 5)
+            ADD_ROW(3, "(%[middle])", 6, 7)
+            ADD_ROW(4, "(%[top],%[bytes],4)", 8, 9)
+            ADD_ROW(5, "(%[middle],%[bytes],2)", 10, 11)
+            ".endr"
+            : ROW_SUMS(0), ROW_SUMS(1), ROW_SUMS(2), ROW_SUMS(3), ROW_SUMS(4), ROW_SUMS(5)
+            : [rows] "n"(rows), [weights] "r"(weights), [top] "r"(x), [middle] "r"(x + 3 * stride),
+              [bytes] "r"(stride * sizeof *x)
+            : "xmm13", "xmm14", "xmm15", "memory");
+}
+
+#endif
+
+// As tile_add for TURN_INPUTS inputs. Input i has weights[i], and in a wide tile weights[apart + i].
+INLINE void tile_add_turn(Tile *tile, int rows, const float *x, int64_t stride, const vec *weights,
+                          int64_t apart) {
+#if defined(STAFFEL_AVX2)
+    if (tile_vectors(rows) == 1) return add_turn_to_tall(tile, rows, x, stride, weights);
+#endif
+#if defined(STAFFEL_AVX512)
+    UNROLL
+#else
+    ROLLED
+#endif
+    for (int i = 0; i < TURN_INPUTS; i++) {
+        vec own[] = {weights[i], weights[apart * (tile_vectors(rows) - 1) + i]};
+        tile_add(tile, rows, x + i, stride, own);
+    }
+}
+
 // Calls function(rows, ...) with `rows` as a constant, so that each height gets its own loop.
 #define WITH_CONSTANT_ROWS(function, rows, ...) \
     switch (rows) {                             \
