@@ -82,13 +82,16 @@ class Engine:
         drafter: Drafter | None,
         on_report: Callable[[Report], None],
         on_busy: Callable[[bool], None],
+        after_decodes: Callable[[float], None] = lambda _: None,
     ) -> None:
+        """`after_decodes` gets a step's time before its tokens are reported, and may wait."""
         self._runner = runner
         self._capacity = capacity
         self._cost_model = cost_model
         self._store = store
         self._on_report = on_report
         self._on_busy = on_busy
+        self._after_decodes = after_decodes
         self._scheduler = Scheduler(
             capacity, cost_model, drafter, runner.stage_count, runner.supports_overlap
         )
@@ -262,6 +265,7 @@ class Engine:
         self._background_work += cost_model.work_of(step.size) - work
         if step.has_interactive_decodes:
             self._inter_token_seconds += 0.2 * (seconds - self._inter_token_seconds)
+            self._after_decodes(seconds)
         if self._runner.supports_overlap and self._step_starts:  # the next step only starts now
             self._step_starts[0] = max(self._step_starts[0], ended)
         self._scheduler.apply(step, done.result(), seconds)

@@ -8,8 +8,10 @@ import subprocess
 from importlib.metadata import version
 
 import pytest
+from rich.markup import escape
 from typer.testing import CliRunner
 
+from staffel.settings.schema import MeshSettings, WorkerSettings
 from staffel_cli.main import app
 from tests.support.checkpoints import build_tiny_checkpoint
 from tests.support.mesh import COMMAND, free_address
@@ -73,6 +75,12 @@ def test_no_mesh_to_talk_to(tmp_path, command):
 def test_h_is_help(command):
     short, long = (CliRunner().invoke(app, [*command, flag]) for flag in ("-h", "--help"))
     assert (short.exit_code, short.output) == (0, long.output)
+
+
+@pytest.mark.parametrize("settings", [MeshSettings, WorkerSettings])
+def test_no_help_text_is_taken_for_markup(settings):
+    texts = [field.description or "" for field in settings.model_fields.values()]
+    assert [text for text in texts if escape(text) != text] == []
 
 
 def test_the_help_of_up_has_the_everyday_flags_first():

@@ -162,11 +162,11 @@ class EngineSettings(StateSettings):
         None,
         min_length=1,
         description="Speculative decoding with a model: mtp for the checkpoint's own layers, or an "
-        "EAGLE-3 head or a small model, by folder or Hub name[@REVISION].",
+        "EAGLE-3 head or a small model: a folder, a Hub name or NAME@REVISION.",
     )
     lora: Annotated[dict[str, str], BeforeValidator(_from_distinct_pairs)] = Field(
         {},
-        description="NAME=PATH: serve a PEFT LoRA adapter, by folder or Hub name[@REVISION], as "
+        description="NAME=PATH: serve a PEFT LoRA adapter, by folder, Hub name or HUB@REVISION, as "
         "the model NAME. May be repeated.",
     )
     inter_token_seconds: float = Field(
@@ -390,7 +390,7 @@ class WorkerSettings(EngineSettings, NodeSettings):
     model_folder: UserPath | None = Field(None, description="Load the model from here instead.")
     commits: Annotated[dict[str, str], BeforeValidator(_from_pairs)] = Field(
         {},
-        description="NAME[@REVISION]=COMMIT: what a Hub branch or tag stands for. Default: the "
+        description="NAME@REVISION=COMMIT: what a Hub branch or tag stands for. Default: the "
         "commit that the mesh has pinned.",
     )
     weights_dir: UserPath | None = Field(

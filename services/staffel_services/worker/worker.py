@@ -84,6 +84,7 @@ class LoadedModel:
     mover: Mover | None = None
     weight_bytes: int = 0  # that the leading rank holds
     on_busy: Callable[[bool], None] = lambda _: None  # told whether the engine is computing
+    after_decodes: Callable[[float], None] = lambda _: None  # see `Engine`
     read_gpu: Callable[[], GpuUse | None] | None = None
 
     @cached_property
@@ -134,6 +135,7 @@ class Worker(rpc.WorkerServiceServicer):
             _drafter(model, self._cost_model, settings.draft_tokens),
             self._post,
             model.on_busy,
+            model.after_decodes,
         )
         self._feed = BlockFeed(self.card.incarnation, settings.node, [Tier.POOL])
         self._pictures = PictureFiles()

@@ -1,6 +1,7 @@
 """Batch invariance: a token's bits depend on its own sequence and on nothing else."""
 
 import itertools
+from array import array
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
@@ -111,6 +112,17 @@ def test_the_thread_count_may_change_during_a_step() -> None:
         result = executor.submit(prompt_logits, kernels, [100])
         while not result.done():
             kernels.set_thread_count(next(counts))
+            torch.zeros(1000)  # lets go of the GIL
+    assert same_bits(result.result(), baseline())
+
+
+def test_cores_may_come_and_go_within_a_kernel():
+    kernels, flags = CpuKernels(4), array("i", [1, 0, 0])
+    kernels.share_cores(memoryview(flags))
+    with ThreadPoolExecutor(1) as executor:
+        result, turns = executor.submit(prompt_logits, kernels, [100]), itertools.count()
+        while not result.done():
+            flags[1 + next(turns) % 2] ^= 1
             torch.zeros(1000)  # lets go of the GIL
     assert same_bits(result.result(), baseline())
 

@@ -61,7 +61,7 @@ def test_every_bit_pattern_comes_back(instruction_set, make):
 @given(
     outputs=st.integers(1, 100),
     inputs=st.integers(1, 300) | st.sampled_from([767, 768, 769, 1537]),  # around a strip
-    count=st.sampled_from([1, 2, 3, 4, 6, 7, 8, 9, 33, 50]),
+    count=st.sampled_from([1, 2, 3, 4, 6, 7, 8, 9, 33, 50, 88]),
     make=st.sampled_from([made.trained, made.with_outliers]),
 )
 def test_matmuls_have_the_same_bits(instruction_set, outputs, inputs, count, make):

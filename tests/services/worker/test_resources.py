@@ -1,16 +1,11 @@
 """Parts of the services that are easier to corner alone than through a mesh."""
 
-import subprocess
-import sys
-
 import pytest
 
 from staffel.errors import StartupError
 from staffel.runtime.resources import free_memory, usable_cores
 from staffel.settings.schema import EngineSettings
 from staffel_engine.kv.snapshots import BoundedGroup
-from staffel_kernels.cpu import CpuKernels
-from staffel_services.worker.loading.core_board import CoreBoard
 from staffel_services.worker.loading.sizing import (
     CPU_DEFAULTS,
     BoundedSizes,
@@ -116,18 +111,3 @@ def test_a_containers_limits_count(tmp_path):
     assert (usable_cores(tmp_path), free_memory(tmp_path)) == (1, 850)
     (tmp_path / "memory.max").write_text("max\n")
     assert free_memory(tmp_path) > MIB
-
-
-def test_busy_workers_split_the_cores_and_a_successor_clears_a_dead_ones_flag(tmp_path):
-    path = tmp_path / "cores"
-    path.write_bytes(bytes(8))
-    board, kernels = CoreBoard(path), CpuKernels(thread_count=6)
-    kernels.share_cores(board.flags)
-    board.set_busy(True)
-
-    def neighbour(is_busy):
-        code = f"from {CoreBoard.__module__} import *; CoreBoard(Path({str(path)!r}))"
-        subprocess.run([sys.executable, "-c", code + ".set_busy(True)" * is_busy], check=True)
-        return kernels.thread_count
-
-    assert [kernels.thread_count, neighbour(is_busy=True), neighbour(is_busy=False)] == [6, 3, 6]

@@ -29,7 +29,8 @@ struct Pool {
     const volatile int32_t *busy_flags;  // of all the pools that share the cores; may be NULL
     int64_t flag_count;
     atomic_int dealt_count;
-    int started_count;
+    int64_t task_count;  // these three are the caller's own
+    int started_count, called_count;
     atomic_bool closing;
     // Read only while holding a claimed task, which keeps the next kernel from replacing them.
     Task *task;
@@ -50,13 +51,18 @@ static bool claim(Thread *owner, bool from_front, int64_t *index) {
     }
 }
 
-// Runs tasks until none is left to claim. Returns whether this thread ended the kernel.
+static void call_helpers(Pool *pool, int thread_count);
+
+// Runs tasks until none is left to claim, or this thread's core is wanted elsewhere. Returns whether
+// this thread ended the kernel.
 static bool work(Pool *pool, int self) {
     int64_t done_count = 0, index;
     int dealt_count = pool->dealt_count;
     for (int offset = 0; offset < dealt_count; offset++) {
         Thread *owner = &pool->threads[(self + offset) % dealt_count];
-        while (self < pool->wanted_count && claim(owner, offset == 0, &index)) {
+        for (int share; self < (share = staffel_pool_thread_count(pool));) {
+            if (!claim(owner, owner == &pool->threads[self], &index)) break;
+            if (self == 0 && pool->busy_flags) call_helpers(pool, share);
             Error error = pool->task(pool->job, index);
             if (error) pool->error = error;
             done_count++;
@@ -89,6 +95,15 @@ static bool start_helper(Pool *pool) {
     return started;
 }
 
+// Wakes those of the first `thread_count` threads that are not at work on this kernel.
+static void call_helpers(Pool *pool, int thread_count) {
+    thread_count = (int)min(thread_count, pool->task_count);
+    while (pool->started_count < thread_count && start_helper(pool)) pool->started_count++;
+    thread_count = (int)min(thread_count, pool->started_count);
+    for (int i = pool->called_count; i < thread_count; i++) bell_ring(&pool->threads[i].bell);
+    pool->called_count = thread_count;
+}
+
 static Error run_alone(Task *task, const void *job, int64_t task_count) {
     Error error = NULL;
     for (int64_t index = 0; index < task_count && !error; index++) error = task(job, index);
@@ -96,27 +111,28 @@ static Error run_alone(Task *task, const void *job, int64_t task_count) {
 }
 
 Error pool_run(Pool *pool, Task *task, const void *job, int64_t task_count) {
-    int thread_count = (int)min(staffel_pool_thread_count(pool), task_count);
-    while (pool->started_count < thread_count && start_helper(pool)) pool->started_count++;
-    thread_count = (int)min(thread_count, pool->started_count);
-    if (thread_count <= 1 || task_count > UINT32_MAX) return run_alone(task, job, task_count);
+    if (min(pool->wanted_count, task_count) <= 1 || task_count > UINT32_MAX)
+        return run_alone(task, job, task_count);
 
+    // A run whose thread cannot be started is stolen.
+    int thread_count = (int)min(staffel_pool_thread_count(pool), task_count);
     pool->task = task;
     pool->job = job;
     pool->error = NULL;
-    pool->unfinished_count = task_count;
+    pool->unfinished_count = pool->task_count = task_count;
     pool->dealt_count = thread_count;
+    pool->called_count = 1;
     for (int i = 0; i < thread_count; i++) {
         uint64_t first = task_count * i / thread_count, end = task_count * (i + 1) / thread_count;
         pool->threads[i].run = first << 32 | end;
     }
-    for (int i = 1; i < thread_count; i++) bell_ring(&pool->threads[i].bell);
+    call_helpers(pool, thread_count);
     if (!work(pool, 0)) bell_wait(&pool->threads[0].bell);
     return pool->error;
 }
 
-// This pool's share of the cores. It is read at every kernel, so borrowed cores go back within
-// milliseconds, even in a long step.
+// This pool's share of the cores. It is read before every task, so a core is borrowed and given
+// back within a kernel.
 EXPORT int staffel_pool_thread_count(const Pool *pool) {
     int64_t busy_count = 0;
     for (int64_t i = 0; i < pool->flag_count; i++) busy_count += pool->busy_flags[i] != 0;

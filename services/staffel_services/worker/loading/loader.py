@@ -1,6 +1,7 @@
 """Loads a worker's model, or one rank's shard. Only this imports the engine's torch code."""
 
 import logging
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -32,6 +33,7 @@ from staffel_engine.runner.nixl_mover import MOVER_BYTES, NixlMover
 from staffel_engine.runner.rank_group import RankGroup
 from staffel_engine.runner.rank_movers import LeaderMover, serve_moves
 from staffel_engine.runner.ranks import Leader, Rank
+from staffel_kernels.cpu import CpuKernels
 from staffel_kernels.cpu_library import LibraryNotBuiltError
 from staffel_kernels.interface.kernels import Kernels
 from staffel_kernels.reference import ReferenceKernels
@@ -45,7 +47,7 @@ from staffel_services.model_files import (
 )
 from staffel_services.text.overrides import read_overrides
 from staffel_services.worker.loading.agreement import min_capacity, require_same, together
-from staffel_services.worker.loading.core_board import CoreBoard
+from staffel_services.worker.loading.core_board import PREFILL_NICENESS, CoreBoard, CoreLender
 from staffel_services.worker.loading.gpu import Gpu, GpuMeter, choose_gpu
 from staffel_services.worker.loading.rank_process import exit_rank, ranks_on_this_host
 from staffel_services.worker.loading.shared_weights import SharedWeights
@@ -66,7 +68,7 @@ class _Loaded:
     kernels: Kernels
     capacity: Capacity
     runner: ModelRunner
-    on_busy: Callable[[bool], None]
+    board: CoreBoard | None
     rank: Rank | None  # if there are several
     gpu: Gpu | None
     adapters: dict[str, bytes]  # their fingerprints
@@ -82,6 +84,13 @@ def load_model(settings: WorkerSettings, generates: bool = True) -> LoadedModel:
         defaults = read_sampling_defaults(folder) if settings.sampling_defaults == "model" else {}
         head_id = _head_id(config.draft, settings)
     layout = loaded.runner.shard.layout
+    board = None if loaded.rank else loaded.board  # each of several ranks sets its own flag
+    lender = None
+    if board and isinstance(loaded.kernels, CpuKernels):
+        if generates:
+            lender = CoreLender(board, settings.inter_token_seconds)
+        else:
+            os.nice(PREFILL_NICENESS)  # this thread's, which the engine's threads inherit
     return LoadedModel(
         tokenizer_files=read_tokenizer_files(folder) | read_overrides(settings),
         runner=Leader(loaded.rank) if loaded.rank else loaded.runner,
@@ -102,7 +111,8 @@ def load_model(settings: WorkerSettings, generates: bool = True) -> LoadedModel:
         mover=loaded.mover,
         draft_cost=relative_cost(config),
         weight_bytes=loaded.kernels.weight_bytes,
-        on_busy=(lambda _: None) if loaded.rank else loaded.on_busy,
+        on_busy=board.set_busy if board else lambda _: None,
+        after_decodes=lender.after_step if lender else lambda _: None,
         read_gpu=GpuMeter(loaded.gpu) if loaded.gpu else None,
     )
 
@@ -128,8 +138,7 @@ def _load(settings: WorkerSettings, generates: bool) -> _Loaded:
         checkpoint.config = replace(checkpoint.config, draft=draft)
     layout = check_layout(checkpoint.config, settings.layout)
     sharers = ranks_on_this_host() if layout.rank_count > 1 else 1
-    board = CoreBoard(settings.core_board) if settings.core_board else None
-    on_busy: Callable[[bool], None] = board.set_busy if board else lambda _: None
+    board = CoreBoard(settings.core_board, not generates) if settings.core_board else None
     gpu = choose_gpu(settings, sharers)
     kernels = _kernels(settings, gpu, board, sharers, checkpoint)
     group = RankGroup(kernels.device, exit_rank) if layout.rank_count > 1 else None
@@ -181,9 +190,9 @@ def _load(settings: WorkerSettings, generates: bool) -> _Loaded:
     with _as_startup_errors(settings):
         runner.prepare()
     log.info("loaded", extra={"rank": shard.rank, "weight_bytes": runner.weight_bytes})
-    rank = Rank(group, runner, on_busy) if group else None
+    rank = Rank(group, runner, board.set_busy if board else lambda _: None) if group else None
     mover = _mover(runner, kernels, group) if settings.kv_transport == "nixl" else None
-    return _Loaded(checkpoint, kernels, capacity, runner, on_busy, rank, gpu, adapter_ids, mover)
+    return _Loaded(checkpoint, kernels, capacity, runner, board, rank, gpu, adapter_ids, mover)
 
 
 def _mover(runner: ModelRunner, kernels: Kernels, group: RankGroup | None) -> Mover | None:
