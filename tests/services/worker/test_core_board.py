@@ -48,7 +48,7 @@ def test_busy_workers_split_the_cores_and_a_successor_clears_a_dead_ones_flag(pa
 
 
 @pytest.mark.parametrize(
-    ("is_busy", "is_prefill", "loan"), [(True, True, 0.006), (False, True, 0), (True, False, 0)]
+    ("is_busy", "is_prefill", "loan"), [(True, True, 0.0105), (False, True, 0), (True, False, 0)]
 )
 def test_decode_lends_its_cores_only_to_a_busy_prefill_worker(path, is_busy, is_prefill, loan):
     board = CoreBoard(path)
@@ -62,6 +62,6 @@ def test_a_loan_evens_out_the_latency_and_never_passes_the_target(path):
     usual = [0.03] * 50
     assert loans(board, [*usual, 0.05])[-1] == 0
     assert loans(board, [*usual, 0.027])[-1] > loans(board, usual)[-1]
-    assert loans(board, [*usual, 0.002])[-1] == pytest.approx(0.001)
+    assert loans(board, [*usual, 0.002])[-1] == pytest.approx(0.002)
     assert loans(board, usual, inter_token_seconds=0.032)[-1] == pytest.approx(0.002)
     assert loans(board, usual, inter_token_seconds=0.02)[-1] == 0

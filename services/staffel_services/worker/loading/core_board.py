@@ -14,9 +14,9 @@ PREFILL_NICENESS = 5
 
 _FLAG_BYTES = 4
 _IDLE, _BUSY, _BUSY_WITH_PREFILL = range(3)
-# Beside a prefill worker, a step on half of the cores takes up to twice as long. Tokens then come
-# this many steps apart, so within 2.5 times their latency on all of the cores.
-_LENDING_PERIOD = 1.2
+# Beside a busy prefill worker, tokens come this many mean steps apart. A step on half of the cores
+# takes about 1.7 times as long, so the median latency stays within 2.5 times the quiet one.
+_LENDING_PERIOD = 1.35
 _DECAY = 0.2
 
 
@@ -70,7 +70,7 @@ class CoreLender:
 
     def after_step(self, seconds: float) -> None:
         self._mean_seconds += (seconds - self._mean_seconds) * _DECAY
-        period = min(_LENDING_PERIOD * self._mean_seconds, 1.5 * seconds, self._target_seconds)
+        period = min(_LENDING_PERIOD * self._mean_seconds, 2 * seconds, self._target_seconds)
         if period > seconds and self._board.is_prefill_busy:
             self._board.set_busy(False)
             self._sleep(period - seconds)
