@@ -104,7 +104,7 @@ class CpuKernels:
         return self._launcher.thread_count
 
     def share_cores(self, busy_flags: memoryview) -> None:
-        """From now on, divide the thread count by how many of these int32 flags are set."""
+        """Divide the thread count by how many of these int32 flags are set. Call it first."""
         self._launcher.share_cores(busy_flags)
 
     def matrix(self, weight: Weight, bias: Tensor | None = None) -> CpuMatrix:

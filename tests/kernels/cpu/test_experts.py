@@ -8,7 +8,7 @@ from staffel_kernels.cpu import CpuKernels
 from staffel_kernels.interface.shapes import SILU, Activation, Routing
 from staffel_kernels.interface.weights import ExpertWeights, TopK
 from staffel_kernels.reference import ReferenceKernels
-from tests.kernels.buffers import SPARE_ROWS, live, poisoned, rows_of
+from tests.kernels.buffers import SPARE_ROWS, int32, live, poisoned, rows_of
 from tests.kernels.quantised import random_quantised
 
 ROUTINGS = [
@@ -66,6 +66,18 @@ def test_routing_with_a_scale_for_each_expert(kernels):
 def test_broken_logits_still_choose_distinct_experts(kernels, expert_count, routing, value):
     chosen = route(kernels, torch.full((1, expert_count), value), None, routing).ids[0].tolist()
     assert len(set(chosen) & set(range(expert_count))) == routing.top_k
+
+
+@pytest.mark.parametrize("ids", [[[0]], [[1]], [[1, 0], [0, 1]], [[0] * 20] * 2], ids=len)
+@pytest.mark.parametrize("makes", [(bf16, int4), (int4, bf16)])
+def test_experts_may_differ_in_format_and_be_chosen_twice(kernels, makes, ids):
+    weights = [ExpertWeights(*(make(256, 256) for _ in range(3))) for make in makes]
+    ids, x = int32(ids + ids[:1] * SPARE_ROWS), torch.randn(len(ids), 256) / 8
+    topk = TopK(ids, torch.ones(ids.shape))
+    actual = mix(kernels, weights, 0, x, topk)
+    parts = (TopK(column[:, None], torch.ones(len(ids), 1)) for column in ids.T)
+    expected = sum(mix(ReferenceKernels(), weights, 0, x, part) for part in parts)
+    assert_close(actual, expected, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("row_count", [0, 1, 5, 131])

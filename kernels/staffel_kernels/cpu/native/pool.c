@@ -53,8 +53,8 @@ static bool claim(Thread *owner, bool from_front, int64_t *index) {
 
 static void call_helpers(Pool *pool, int thread_count);
 
-// Runs tasks until none is left to claim, or this thread's core is wanted elsewhere. Returns whether
-// this thread ended the kernel.
+// Runs tasks until none is left to claim, or this thread's core is wanted elsewhere. Returns
+// whether this thread ended the kernel.
 static bool work(Pool *pool, int self) {
     int64_t done_count = 0, index;
     int dealt_count = pool->dealt_count;
@@ -139,14 +139,14 @@ EXPORT int staffel_pool_thread_count(const Pool *pool) {
     return (int)max(1, pool->wanted_count / max(1, busy_count));
 }
 
-// Shares the cores with the pools behind these flags. Must not be called while a kernel runs.
+// Shares the cores with the pools behind these flags. Must be called before any kernel.
 EXPORT void staffel_pool_share(Pool *pool, const int32_t *busy_flags, int64_t flag_count) {
     pool->busy_flags = busy_flags;
     pool->flag_count = flag_count;
 }
 
 // Sets the thread count, from any thread at any time. Surplus helpers stop after their current
-// task, and new ones join at the next kernel.
+// task, and new ones join by the next kernel.
 EXPORT void staffel_pool_resize(Pool *pool, int64_t thread_count) {
     pool->wanted_count = (int)min(max(thread_count, 1), MAX_THREADS);
 }

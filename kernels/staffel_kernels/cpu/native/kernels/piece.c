@@ -16,10 +16,10 @@ INLINE void matmul_in_bursts(int rows, Format format, Sums sums, const Piece *pi
     PanelReader readers[STREAMED_PANELS];
     int count = 0;
     EACH_PANEL(piece) readers[count++] = start_reading(piece->weights, panel);
-    bool is_streamed = rows <= STREAMED_ROWS;
+    bool has_bursts = rows <= STREAMED_ROWS;
     int64_t input_count = piece->weights->input_count;
-    int64_t length = is_streamed ? BURST_INPUTS : input_count;
-    Reading how = {format, NO_STRIP, is_streamed ? PREFETCH_BYTES / 2 : PREFETCH_BYTES};
+    int64_t length = has_bursts ? BURST_INPUTS : input_count;
+    Reading how = {format, NO_STRIP, has_bursts ? PREFETCH_BYTES / 2 : PREFETCH_BYTES};
     Pass pass = {.x_stride = piece->x_stride};
     for (int64_t first = 0; first < input_count; first += length) {
         move_to(&pass, sums, piece, first, length);
@@ -125,7 +125,8 @@ static void write_swiglu(const Piece *piece, int64_t panel, const float *sums) {
     }
 }
 
-void KERNEL(matmul_piece)(const Piece *piece) {
+// The piece must have only one panel, unless it is streamed.
+static void compute(const Piece *piece) {
     _Alignas(64) Sums sums;
     int64_t row = 0;
     EACH_PANEL(piece) row += piece->row_count;
@@ -135,5 +136,16 @@ void KERNEL(matmul_piece)(const Piece *piece) {
     EACH_PANEL(piece) {
         (piece->activation ? write_swiglu : write_linear)(piece, panel, sums[row]);
         row += piece->row_count;
+    }
+}
+
+// A layer's experts are all cut alike, though their formats and row counts may differ.
+void KERNEL(matmul_piece)(const Piece *piece) {
+    if (is_streamed(piece->weights, piece->row_count)) return compute(piece);
+    Piece single = *piece;
+    single.piece_count = piece->weights->panel_count;
+    EACH_PANEL(piece) {
+        single.first_panel = panel;
+        compute(&single);
     }
 }

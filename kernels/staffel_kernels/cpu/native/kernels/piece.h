@@ -30,9 +30,13 @@ typedef struct {
 
 typedef float Sums[BLOCK_ROWS][TILE_COLUMNS];
 
+INLINE bool is_streamed(const Panels *weights, int64_t row_count) {
+    return row_count <= STREAMED_ROWS && !is_quantised(weights);
+}
+
 // How many pieces to cut a matrix into, for each block of rows.
 INLINE int64_t piece_count(const Pool *pool, const Panels *weights, int64_t row_count) {
-    if (row_count > STREAMED_ROWS || is_quantised(weights)) return weights->panel_count;
+    if (!is_streamed(weights, row_count)) return weights->panel_count;
     int64_t count = divide_up(weights->panel_count, STREAMED_PANELS);
     return min(weights->panel_count, round_up(count, staffel_pool_thread_count(pool)));
 }
