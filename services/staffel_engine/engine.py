@@ -265,7 +265,9 @@ class Engine:
         self._background_work += cost_model.work_of(step.size) - work
         if step.has_interactive_decodes:
             self._inter_token_seconds += 0.2 * (seconds - self._inter_token_seconds)
+            started = time.monotonic()
             self._after_decodes(seconds)
+            self._busy_seconds += time.monotonic() - started  # or it would be given queued work
         if self._runner.supports_overlap and self._step_starts:  # the next step only starts now
             self._step_starts[0] = max(self._step_starts[0], ended)
         self._scheduler.apply(step, done.result(), seconds)

@@ -1,6 +1,7 @@
 """The engine keeps a step in each pipeline stage, and goes on while a mask or a copy is slow."""
 
 import threading
+import time
 from array import array
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -39,6 +40,27 @@ class HeldRunner(FakeRunner):
     def sample(self, given):
         self.started.put((self._step, given, future := Future()))
         return future
+
+
+def test_time_that_is_lent_after_decodes_counts_as_busy():
+    reports, loans = SimpleQueue(), []
+
+    def lend(_):
+        loans.append(0.02)
+        time.sleep(loans[-1])
+
+    runner, cost_model = FakeRunner(CAPACITY), StepCostModel(9, 1000)
+    engine = Engine(runner, CAPACITY, cost_model, NO_STORE, None, reports.put, bool, lend)
+    engine.submit(Request(0, b"", array("i", prompt_of(3)), Generate(GREEDY, 4)))
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(engine.run)
+        try:
+            while (report := reports.get(timeout=10)).totals.generated_tokens < 4:
+                pass
+        finally:
+            engine.stop()
+    assert len(loans) == 3  # not after the step that gives the first token
+    assert report.busy_seconds >= sum(loans)
 
 
 @pytest.mark.parametrize(

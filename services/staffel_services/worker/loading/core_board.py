@@ -9,7 +9,7 @@ from pathlib import Path
 
 from staffel.errors import StartupError
 
-# The router and the copies then interrupt the prefill worker, and not the streams.
+# The other services then interrupt the prefill worker, and not the streams.
 PREFILL_NICENESS = 5
 
 _FLAG_BYTES = 4
