@@ -20,12 +20,13 @@ import psutil
 
 from tests.support import queue
 from tests.support.chat_models import VOCAB_SIZE
-from tests.support.mesh import Answer, Mesh, fresh_prompt
+from tests.support.mesh import Answer, Mesh, eventually, fresh_prompt
 from tests.support.pictures import noise, saved, user, write_seeing_kimi_folder
 from tests.support.schemas import varied_options
 
 ROLES = ("decode", "router", "prefill", "kv-transfer", "cache-index", "capacity-monitor")
 ITEM_COUNT, ITEM_TOKENS = 12, 40
+ROUTER_SURVIVES_SECONDS = 3
 HYBRID = {"bounded": (1, True, 16), "step_seconds": 0.003, "token_seconds": 0.0001}
 
 
@@ -112,18 +113,25 @@ class Load:
 def strike(load, role, is_kill, chooser):
     """Kill or freeze a service. Only a role's first is killed, so the others can show leaks."""
     mesh = load.mesh
+    seconds = 7 if role == "decode" else chooser.choice(load.freezes)
+    # The launcher kills a router that stays frozen.
+    is_fatal = is_kill or (role == "router" and seconds > ROUTER_SURVIVES_SECONDS)
+    window = [time.monotonic(), float("inf")]
+    if is_fatal and role == "router":
+        load.router_deaths.append(window)
     if is_kill:
-        window = [time.monotonic(), float("inf")]
-        if role == "router":
-            load.router_deaths.append(window)
         mesh.restart(role)
-        window[1] = time.monotonic()
-        return
-    child = mesh.child(role, chooser.randrange(2 if role in ("router", "decode") else 1))
-    child.send_signal(signal.SIGSTOP)
-    time.sleep(7 if role == "decode" else chooser.choice(load.freezes))
-    child.send_signal(signal.SIGCONT)
-    mesh.wait_until_whole()
+    else:
+        has_choice = role in ("router", "decode") and not is_fatal
+        child = mesh.child(role, chooser.randrange(2) if has_choice else 0)
+        child.send_signal(signal.SIGSTOP)
+        time.sleep(seconds)
+        if is_fatal:
+            eventually(lambda: not child.is_running())
+        else:
+            child.send_signal(signal.SIGCONT)
+        mesh.wait_until_whole()
+    window[1] = time.monotonic()
 
 
 def run(folder, seed, fault_count, seconds, freezes=(2,)):
