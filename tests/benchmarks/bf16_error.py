@@ -3,7 +3,7 @@
 python -m tests.benchmarks.bf16_error MODEL...
 
 The torch reference rounds the inputs of its dense matmuls, as `--backend cpu-bf16` does, so this
-runs on any processor. Each token's error is the worst among its 20 likeliest successors.
+runs on any processor. It reports the error of the likeliest token, and the worst of the top 20.
 """
 
 import statistics

@@ -390,8 +390,8 @@ class WorkerSettings(EngineSettings, NodeSettings):
     model_folder: UserPath | None = Field(None, description="Load the model from here instead.")
     commits: Annotated[dict[str, str], BeforeValidator(_from_pairs)] = Field(
         {},
-        description="NAME@REVISION=COMMIT: what a Hub branch or tag stands for. Default: the "
-        "commit that the mesh has pinned.",
+        description="NAME=COMMIT or NAME@REVISION=COMMIT: what a Hub branch or tag stands for. "
+        "Default: the commit that the mesh has pinned.",
     )
     weights_dir: UserPath | None = Field(
         None, description="A folder in shared memory, where CPU workers keep one copy of a model."
