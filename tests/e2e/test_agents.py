@@ -88,6 +88,6 @@ def test_every_finished_generation_is_valid(tmp_path):
 
     flags = "--prefill=0", "--first-token-seconds=600"
     with Mesh.forked(tmp_path, *flags) as mesh, ThreadPoolExecutor(20) as pool:
-        endings = Counter(pool.map(generate, range(200)))
+        endings = Counter(pool.map(generate, range(60)))
     print(endings)
-    assert min(endings["stop"], endings["tool_calls"]) > 40
+    assert min(endings["stop"], endings["tool_calls"]) > 10

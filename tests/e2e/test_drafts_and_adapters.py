@@ -1,6 +1,5 @@
 """Draft models and LoRA adapters on real workers: handed off, on two ranks, and after a death."""
 
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -8,6 +7,8 @@ import pytest
 import torch
 
 from tests.engine.forcing import TOLERANCE
+from tests.fakes.steady_drafts import COMMAND as STEADY
+from tests.support import forking
 from tests.support.adapters import peft_logprobs, write_adapter
 from tests.support.checkpoints import build_tiny_checkpoint, smollm2_folder
 from tests.support.eagle3 import Eagle3
@@ -58,7 +59,7 @@ def test_drafts_change_no_bit(tiny_models, tmp_path, kind, tp):
     count, flags = 600 if tp == 1 else 40, (folder, f"--tp={tp}", SMALL_STEPS)
     with Mesh.forked(tmp_path, *flags, "--prefill=0", "--draft-tokens=0") as plain:
         expected = bits(plain.complete(PROMPT, count, **HOT).responses)
-    with Mesh.forked(tmp_path, *flags, f"--draft-model={draft}") as mesh:
+    with Mesh.forked(tmp_path, *flags, f"--draft-model={draft}", command=STEADY) as mesh:
         with mesh.counting() as grown:
             assert bits(mesh.complete(PROMPT, count, **HOT).responses) == expected
         assert grown["decode", "fetched_tokens"] == 96
@@ -69,7 +70,8 @@ def test_drafts_change_no_bit(tiny_models, tmp_path, kind, tp):
 
 def test_a_real_small_model_drafts_under_a_grammar(tmp_path):
     def answer(*flags):
-        with Mesh.forked(tmp_path, "--prefill=0", *flags) as mesh, mesh.counting() as grown:
+        mesh = Mesh.forked(tmp_path, "--prefill=0", *flags, command=STEADY)
+        with mesh, mesh.counting() as grown:
             options = {"temperature": 0.7, "seed": 2, "logprobs": True, **STRUCTURED_OUTPUT}
             found = bits(mesh.chat("Describe a relay race.", 40, **options).responses)
         return found, grown["decode", "accepted_tokens"]
@@ -122,6 +124,6 @@ def test_what_does_not_fit_is_refused_at_start(tiny_models, tmp_path, flags, mes
     adapter = write_adapter(tiny_models["llama"].folder, tmp_path / "adapter")
     flags = [flag.format(base=base, adapter=adapter) for flag in flags]
     command = [*COMMAND, "up", base, "--port=0", f"--state-dir={tmp_path}", *flags]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    result = forking.run(command)
     assert result.returncode
     assert message in " ".join((result.stdout + result.stderr).split())

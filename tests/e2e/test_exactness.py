@@ -7,6 +7,7 @@ import grpc
 import pytest
 from tokenizers import Tokenizer
 
+from tests.fakes.steady_drafts import COMMAND as STEADY
 from tests.kernels.instruction_sets import needs_bf16_dot
 from tests.support.checkpoints import expected_logprobs, smollm2_folder
 from tests.support.mesh import Mesh, fresh_prompt
@@ -32,12 +33,6 @@ def prompts(encode):
     texts = [*QUESTIONS, f"{LICENCE[:1500]}\nWhat is this?", f"{LICENCE}\nSummarise it."]
     turn = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
     return [encode(turn.format(text)) for text in texts]
-
-
-@pytest.mark.full
-def test_the_default_model_matches_transformers(smol, prompts):
-    """A third of the prompts, with one that is handed off. The next test has them all."""
-    assert_matches_transformers(smol, prompts[:-1:3])
 
 
 @pytest.mark.full
@@ -114,7 +109,7 @@ def test_same_bits_colocated(tmp_path, cases, baseline, threads, step_tokens):
 
 
 @pytest.mark.full
-def test_same_bits_with_and_without_speculative_decoding(smol, tmp_path, encode):
+def test_same_bits_with_and_without_speculative_decoding(tmp_path, encode):
     prompt = encode(f"{LICENCE[8000:8600]}\n\nAgain:\n\n{LICENCE[8000:8100]}")
     cases = [(prompt, {}), (prompt, {"temperature": 0.5, "seed": 1, "repetition_penalty": 1.02})]
     cases.append((prompt, STRUCTURED_OUTPUT))
@@ -124,9 +119,10 @@ def test_same_bits_with_and_without_speculative_decoding(smol, tmp_path, encode)
             bits = [answer_bits(mesh, [case], f"drafts {n}") for n, case in enumerate(cases)]
         return bits, grown["decode", "accepted_tokens"]
 
-    bits, accepted = bits_and_accepted(smol)
+    with Mesh.forked(tmp_path, command=STEADY) as drafting:
+        bits, accepted = bits_and_accepted(drafting)
     assert accepted > 0
-    with Mesh.forked(tmp_path, "--prefill=0", "--draft-tokens=0") as plain:
+    with Mesh.forked(tmp_path, "--prefill=0", "--draft-tokens=0", "--disk-bytes=0") as plain:
         assert bits_and_accepted(plain) == (bits, 0)
 
 

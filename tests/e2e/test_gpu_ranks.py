@@ -14,7 +14,7 @@ def test_placeholders_give_both_ranks_the_sampled_token(tmp_path):
     model = write_random_llama(tmp_path / "model", config)
     flags = ["--tp=2", "--prefill=0", "--deterministic", "--step-tokens=8", "--max-num-seqs=2"]
     options = {"repetition_penalty": 3, "logprobs": True}
-    with Mesh(tmp_path, model, *flags, "--kv-cache-tokens=64", command=COMMAND) as mesh:
+    with Mesh.forked(tmp_path, model, *flags, "--kv-cache-tokens=64", command=COMMAND) as mesh:
         answer = mesh.complete([20, 30], 4, **options)
         # The last step of that answer had a placeholder. This request has none.
         last = mesh.complete([20, 30, *answer.token_ids[:3]], 1, **options)

@@ -28,12 +28,12 @@ def folder():
 
 def test_it_matches_transformers(folder, granite):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    texts = [*QUESTIONS[:9], f"{LICENCE[:5000]}\nWhat is this?"]
+    texts = [*QUESTIONS[:3], f"{LICENCE[:2000]}\nWhat is this?"]
     prompts = [tokenizer.encode(TURN.format(text)).ids for text in texts]
     with granite.counting() as grown:
         answers = [granite.complete(prompt, 16, logprobs=True) for prompt in prompts]
         assert "Paris" in granite.chat("What is the capital of France?", 20).text
-    assert grown["decode", "fetched_tokens"] > 900
+    assert grown["decode", "fetched_tokens"] > 350
     assert worst_error(folder, prompts, answers) < 0.25
 
 

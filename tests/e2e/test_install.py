@@ -13,6 +13,8 @@ from tests.support.mesh import ROOT, Mesh
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1200)]
 
+INSTALL = "install", "--quiet", "--no-compile"
+
 
 def run(*command, **options):
     return subprocess.run([*map(str, command)], check=True, **options)
@@ -37,13 +39,13 @@ def repository(tmp_path_factory):
 def venv(tmp_path_factory):
     folder = tmp_path_factory.mktemp("venv")
     run(sys.executable, "-m", "venv", folder)
-    run(folder / "bin/pip", "install", "--quiet", f"torch=={version('torch').partition('+')[0]}")
+    run(folder / "bin/pip", *INSTALL, f"torch=={version('torch').partition('+')[0]}")
     return folder / "bin"
 
 
 def install(venv, *requirements, env=None):
     run(venv / "pip", "uninstall", "--quiet", "--yes", "staffel")
-    run(venv / "pip", "install", "--quiet", "--no-cache-dir", *requirements, env=env)
+    run(venv / "pip", *INSTALL, "--no-cache-dir", *requirements, env=env)
 
 
 def serve(venv, folder):

@@ -156,7 +156,7 @@ def test_a_lost_rank_ends_its_worker_and_its_streams_go_on(four_ranks, blow):
     ranks, shown = [leader, *leader.children()], len(four_ranks.output)
     stream = four_ranks.client.complete([9], max_tokens=400, **GREEDY)
     first = next(stream)
-    next(rank for rank in ranks[1:] if rank.environ()["RANK"] == "3").send_signal(blow)
+    ranks[-1].send_signal(blow)
     assert Answer([first, *stream]).token_ids == four_ranks.complete([9], 400).token_ids
     eventually(lambda: all(map(has_ended, ranks)))
     four_ranks.wait_until_whole()

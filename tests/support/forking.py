@@ -22,7 +22,12 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-_COMMAND_MODULES = ("staffel", "tests.fakes.command")
+_COMMAND_MODULES = (
+    "staffel",
+    "tests.fakes.command",
+    "tests.fakes.interpreted",
+    "tests.fakes.steady_drafts",
+)
 _PRELOADED = (
     "alembic.command",
     "huggingface_hub._snapshot_download",
@@ -39,6 +44,7 @@ _PRELOADED = (
     "tests.fakes.runner",
 )
 _PR_SET_CHILD_SUBREAPER = 36
+_PIPES = "p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite"
 _MAX_REQUEST_BYTES = 1 << 20
 _EXECUTE_CHILD = inspect.signature(subprocess.Popen._execute_child)
 
@@ -55,20 +61,43 @@ class Popen(subprocess.Popen):
         if sys.platform != "linux" or not _module_and_arguments(command):
             super()._execute_child(*arguments)
             return
-        assert not any(given[name] for name in ("preexec_fn", "pass_fds", "start_new_session"))
+        assert not any(given[name] for name in ("pass_fds", "start_new_session"))
         request = {
             "command": command,
             "cwd": str(given["cwd"] or Path.cwd()),
             "env": {name: str(value) for name, value in (given["env"] or os.environ).items()},
             "process_group": given["process_group"],
         }
-        pipes = ("p2cread", "p2cwrite", "c2pread", "c2pwrite", "errread", "errwrite")
         redirected = [given[name] for name in ("p2cread", "c2pwrite", "errwrite")]
-        self.pid = _request_fork(
-            request, [n if fd == -1 else fd for n, fd in enumerate(redirected)]
-        )
+        streams = [n if fd == -1 else fd for n, fd in enumerate(redirected)]
+        self.pid = self._fork(request, streams, given["preexec_fn"])
         self._child_created = True
-        self._close_pipe_fds(*(given[name] for name in pipes))
+        self._close_pipe_fds(*(given[name] for name in _PIPES))
+
+    def _fork(self, request, standard_streams, prepare):
+        assert not prepare
+        return _request_fork(request, standard_streams)
+
+
+class _RankPopen(Popen):
+    """In a forked worker, forks its other ranks from the worker itself, which has no threads yet."""
+
+    def _fork(self, request, standard_streams, prepare):
+        if pid := os.fork():
+            return pid
+        try:
+            prepare()
+            _apply_request(request, [os.dup(stream) for stream in standard_streams])
+            os.closerange(3, 1024)
+            import_module("staffel_services.worker.loading.rank_process")._followers.clear()
+            _run_module(*_module_and_arguments(request["command"]))
+        finally:
+            os._exit(1)  # a rank never returns
+
+
+def _run_module(module, *arguments):
+    sys.argv = [module, *arguments]
+    runpy.run_module(module, run_name="__main__")
 
 
 def run(command, timeout=120, **options):
@@ -155,9 +184,10 @@ def _main(descriptor):
         else:
             _own_server.close()
             module, *arguments = _serve(theirs)
-    sys.argv = [module, *arguments]
+    if arguments[0] in ("prefill", "decode"):
+        subprocess.Popen = _RankPopen
     try:
-        runpy.run_module(module, run_name="__main__")
+        _run_module(module, *arguments)
         exit_status = 0
     except SystemExit as error:
         exit_status = error.code if isinstance(error.code, int) else int(error.code is not None)
