@@ -30,7 +30,7 @@ def load_model(settings, generates=True):
     from staffel_engine.kv.snapshots import BoundedGroup
     from staffel_services.model_files import read_tokenizer_files
     from staffel_services.text.overrides import read_overrides
-    from staffel_services.worker import worker
+    from staffel_services.worker.loaded_model import LoadedModel
     from staffel_services.worker.loading.sizing import BoundedSizes, choose_capacity
     from tests.fakes.cued_runner import CuedRunner
     from tests.fakes.runner import FakeRunner
@@ -48,7 +48,7 @@ def load_model(settings, generates=True):
         from staffel_engine.runner.nixl_mover import NixlMover, torch
 
         mover = NixlMover(runner.blocks[0], torch.device("cpu"))
-    return worker.LoadedModel(
+    return LoadedModel(
         runner=runner,
         mover=mover,
         capacity=capacity,
@@ -128,7 +128,7 @@ if __name__ == "__main__":
         sys.modules.setdefault(_LOADER, SimpleNamespace(load_model=None))
         replace(import_module(f"staffel_services.{sys.argv[1]}.service"), "load_model", load_model)
         worker = import_module("staffel_services.worker.worker")
-        worker._card = misreport(worker._card)
+        worker.make_card = misreport(worker.make_card)
         worker.Request = seeding(worker.Request)
         if delay := float(os.environ.get("FAKE_MASK_SECONDS", 0)):
             threads = import_module("staffel_engine.mask_threads").MaskThreads

@@ -80,7 +80,7 @@ class Popen(subprocess.Popen):
 
 
 class _RankPopen(Popen):
-    """In a forked worker, forks its other ranks from the worker itself, which has no threads yet."""
+    """In a forked worker, forks its other ranks from the worker, which has no threads yet."""
 
     def _fork(self, request, standard_streams, prepare):
         if pid := os.fork():

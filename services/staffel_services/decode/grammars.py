@@ -8,7 +8,7 @@ from staffel_engine.contracts.grammar import Matcher
 from staffel_services.decode.grammar_compiler import GrammarCompiler
 from staffel_services.text.grammar_threads import GrammarThreads
 from staffel_services.text.tokenizer import Tokenizer
-from staffel_services.worker.worker import LoadedModel
+from staffel_services.worker.loaded_model import LoadedModel
 
 _TENANT_THREADS = 3
 

@@ -29,7 +29,8 @@ from staffel_services.decode.wire import (
     write_rows,
 )
 from staffel_services.worker.loading.loader import load_model
-from staffel_services.worker.worker import HEARTBEAT_SECONDS, UnservableRequest, Worker, read_tokens
+from staffel_services.worker.validation import UnservableRequest, read_tokens
+from staffel_services.worker.worker import HEARTBEAT_SECONDS, Worker
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,8 @@ from staffel_engine.kv.block_hash import BLOCK_TOKENS
 from staffel_services.block_feed import wire_tier
 from staffel_services.prefill.lender import Lender
 from staffel_services.worker.loading.loader import load_model
-from staffel_services.worker.worker import HEARTBEAT_SECONDS, UnservableRequest, Worker, read_tokens
+from staffel_services.worker.validation import UnservableRequest, read_tokens
+from staffel_services.worker.worker import HEARTBEAT_SECONDS, Worker
 
 log = logging.getLogger(__name__)
 

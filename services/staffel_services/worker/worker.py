@@ -2,17 +2,13 @@
 
 import asyncio
 import itertools
-import secrets
 import sys
 import time
 from array import array
 from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
-from hashlib import sha256
+from dataclasses import asdict, replace
 from operator import attrgetter
 
-import numpy as np
 from google.protobuf.descriptor import FileDescriptor
 
 from staffel.internal.v1 import cache_index_pb2_grpc
@@ -32,8 +28,6 @@ from staffel_engine.contracts.messages import (
     PrefillOnly,
     Request,
 )
-from staffel_engine.contracts.step import Capacity, Runner
-from staffel_engine.contracts.store import Mover
 from staffel_engine.engine import Engine, Report
 from staffel_engine.kv.block_hash import BLOCK_TOKENS, root_hash
 from staffel_engine.kv.snapshots import FULL_GROUP
@@ -43,12 +37,12 @@ from staffel_engine.scheduler.model_drafter import ModelDrafter
 from staffel_engine.scheduler.planner import Drafter
 from staffel_engine.scheduler.speculation import NgramDrafter
 from staffel_services.block_feed import BlockFeed
-from staffel_services.images.processors import read_processor
-from staffel_services.images.processors.processor import Processor
+from staffel_services.worker.loaded_model import LoadedModel, make_card
 from staffel_services.worker.pictures import PictureFiles
 from staffel_services.worker.store.borrower import Borrower
 from staffel_services.worker.store.client import StoreClient
 from staffel_services.worker.store.link import StoreFinder
+from staffel_services.worker.validation import UnservableRequest, check_request
 
 _LOAD_GATHER_SECONDS = 0.1
 HEARTBEAT_SECONDS = 1.0
@@ -58,62 +52,13 @@ _SWITCH_SECONDS = 0.0005
 _NEWSWORTHY = attrgetter("running_requests", "saving_requests", "queued_tokens")
 
 
-@dataclass(frozen=True)
-class GpuUse:
-    gpu_busy_percent: int
-    gpu_used_bytes: int
-    gpu_total_bytes: int
-
-
-@dataclass(frozen=True)
-class LoadedModel:
-    runner: Runner
-    capacity: Capacity
-    fingerprint: bytes
-    numerics_id: str
-    device_type: str  # "cpu" or "cuda"
-    vocab_size: int
-    eos_token_ids: frozenset[int]
-    break_even_tokens: int  # see `StepCostModel`
-    tokenizer_files: Mapping[str, bytes]
-    layout: str = ""  # see `Card`
-    sampling_defaults: Mapping[str, float] = field(default_factory=dict)
-    has_vision_tower: bool = False
-    adapters: Mapping[str, bytes] = field(default_factory=dict)  # fingerprints, in order, by name
-    draft_cost: float | None = None  # the draft model's size as a share of its own, if it has one
-    mover: Mover | None = None
-    weight_bytes: int = 0  # that the leading rank holds
-    on_busy: Callable[[bool], None] = lambda _: None  # told whether the engine is computing
-    after_decodes: Callable[[float], None] = lambda _: None  # see `Engine`
-    read_gpu: Callable[[], GpuUse | None] | None = None
-
-    @cached_property
-    def image_processor(self) -> Processor:
-        """Raises ValueError if the model takes no images."""
-        if not self.has_vision_tower:
-            raise ValueError("this worker has no vision tower")
-        return read_processor(self.tokenizer_files)
-
-
-class UnservableRequest(Exception):
-    """This worker cannot serve a request. Routers check first, so one has a stale card."""
-
-
-def read_tokens(prompt: pb.Prompt) -> "array[int]":
-    """Return a new array of the prompt's token ids. Raises UnservableRequest."""
-    data = prompt.token_bytes or np.asarray(prompt.token_ids, np.int32).tobytes()
-    if len(data) % 4:
-        raise UnservableRequest("the prompt's bytes are not a whole number of tokens")
-    return array("i", data)
-
-
 class Worker(rpc.WorkerServiceServicer):
     """Runs an engine on a thread. The rest runs on the event loop, which gets its reports."""
 
     def __init__(
         self, model: LoadedModel, settings: WorkerSettings, credentials: Credentials
     ) -> None:
-        self.card = _card(model, settings)
+        self.card = make_card(model, settings)
         self._model = model
         self._stall_seconds = settings.stall_seconds
         self._cost_model = StepCostModel(
@@ -182,7 +127,7 @@ class Worker(rpc.WorkerServiceServicer):
         """
         if isinstance(goal, Generate):
             del tokens[len(tokens) - len(goal.resumed) :]
-        self._check(prompt.model, tokens, goal)
+        check_request(self.card, prompt.model, tokens, goal)
         adapter = self._adapter_number(prompt.adapter_fingerprint)
         if isinstance(goal, PrefillOnly):
             end = len(tokens) // BLOCK_TOKENS * BLOCK_TOKENS
@@ -361,61 +306,9 @@ class Worker(rpc.WorkerServiceServicer):
         except ValueError as error:
             raise UnservableRequest(str(error)) from None
 
-    def _check(self, model: str, tokens: "array[int]", goal: Generate | PrefillOnly) -> None:
-        """Validate a request: the kernels trust its token ids and the scheduler its length."""
-        card = self.card
-        if model != card.model:
-            raise UnservableRequest(f"this worker serves {card.model}, not {model}")
-        if isinstance(goal, Generate):
-            length = len(tokens) + goal.max_tokens
-            has_work = bool(tokens) and goal.max_tokens > len(goal.resumed)
-            if goal.scoring and (goal.resumed or goal.scoring.first_position < 1):
-                raise UnservableRequest("the prompt cannot be scored from there")
-            named = [*goal.resumed, *goal.sampling.logit_bias]
-            named += goal.stop_token_ids if goal.min_tokens else ()
-            token_ids = tokens + array("i", named) if named else tokens
-        else:
-            length = len(tokens)
-            has_work = 0 <= goal.held_block_count < length // BLOCK_TOKENS
-            token_ids = tokens + array("i", [goal.next_token])
-        if not has_work:
-            raise UnservableRequest("the request leaves nothing to compute")
-        if length > card.context_tokens:
-            raise UnservableRequest(f"this worker takes {card.context_tokens} tokens, not {length}")
-        if np.frombuffer(token_ids, np.uint32).max() >= card.vocab_size:  # or negative
-            raise UnservableRequest(f"this worker's token ids are from 0 to {card.vocab_size - 1}")
-
 
 def _drafter(model: LoadedModel, cost_model: StepCostModel, max_tokens: int) -> Drafter | None:
     ngrams = NgramDrafter(cost_model, max_tokens) if max_tokens else None
     if not (ngrams and model.draft_cost):
         return ngrams
     return ModelDrafter(model.capacity, cost_model, model.draft_cost, max_tokens, ngrams)
-
-
-def _card(model: LoadedModel, settings: WorkerSettings) -> pb.Card:
-    files = sorted(model.tokenizer_files.items())
-    return pb.Card(
-        incarnation=secrets.token_hex(8),
-        model=settings.model,
-        fingerprint=model.fingerprint,
-        numerics_id=model.numerics_id,
-        device_type=model.device_type,
-        layout=model.layout,
-        tokenizer_digest=sha256(
-            b"".join(n.encode() + sha256(c).digest() for n, c in files)
-        ).digest(),
-        node=settings.node,
-        block_tokens=BLOCK_TOKENS,
-        block_bytes=model.runner.blocks[FULL_GROUP].block_bytes,
-        snapshot_block_count=model.capacity.bounded.depth if model.capacity.bounded else 0,
-        context_tokens=model.capacity.context_tokens,
-        vocab_size=model.vocab_size,
-        eos_token_ids=sorted(model.eos_token_ids),
-        sampling_defaults=model.sampling_defaults,
-        max_sequences=model.capacity.max_sequences,
-        takes_token_bytes=True,
-        has_vision_tower=model.has_vision_tower,
-        adapters=model.adapters,
-        commits=settings.commits,
-    )

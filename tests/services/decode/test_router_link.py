@@ -16,7 +16,8 @@ from staffel_engine.engine import Report
 from staffel_kernels.interface.sampling import Sampled
 from staffel_services.decode.service import RouterLink
 from staffel_services.router.routing.prompt import Prompt
-from staffel_services.worker.worker import LoadedModel, Worker
+from staffel_services.worker.loaded_model import LoadedModel
+from staffel_services.worker.worker import Worker
 from tests.fakes.runner import FakeRunner
 
 

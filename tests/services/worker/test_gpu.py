@@ -15,9 +15,10 @@ from staffel.net.credentials import Credentials
 from staffel.settings.schema import MeshSettings, WorkerSettings
 from staffel_cli.launcher.layout import _workers
 from staffel_engine.contracts.step import Capacity
+from staffel_services.worker.loaded_model import GpuUse, LoadedModel
 from staffel_services.worker.loading.gpu import Gpu, GpuMeter, choose_gpu
 from staffel_services.worker.loading.sizing import GPU_DEFAULTS, choose_capacity
-from staffel_services.worker.worker import GpuUse, LoadedModel, Worker
+from staffel_services.worker.worker import Worker
 from tests.fakes.runner import FakeRunner
 
 GIB = 1 << 30

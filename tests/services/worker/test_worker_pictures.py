@@ -17,7 +17,9 @@ from staffel_engine.contracts.step import Capacity
 from staffel_engine.kv.block_hash import root_hash
 from staffel_services.router.routing import picture_upload
 from staffel_services.worker import pictures
-from staffel_services.worker.worker import LoadedModel, UnservableRequest, Worker, read_tokens
+from staffel_services.worker.loaded_model import LoadedModel
+from staffel_services.worker.validation import UnservableRequest, read_tokens
+from staffel_services.worker.worker import Worker
 from tests.fakes.runner import FakeRunner
 from tests.support.mesh import eventually
 from tests.support.pictures import noise, saved, user, vision_files

@@ -10,7 +10,7 @@ import torch
 from staffel.errors import StartupError
 from staffel.runtime.gpus import visible_gpu_count
 from staffel.settings.schema import WorkerSettings
-from staffel_services.worker.worker import GpuUse
+from staffel_services.worker.loaded_model import GpuUse
 
 log = logging.getLogger(__name__)
 

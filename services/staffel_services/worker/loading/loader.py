@@ -46,6 +46,7 @@ from staffel_services.model_files import (
     read_tokenizer_files,
 )
 from staffel_services.text.overrides import read_overrides
+from staffel_services.worker.loaded_model import LoadedModel
 from staffel_services.worker.loading.agreement import min_capacity, require_same, together
 from staffel_services.worker.loading.core_board import PREFILL_NICENESS, CoreBoard, CoreLender
 from staffel_services.worker.loading.gpu import Gpu, GpuMeter, choose_gpu
@@ -57,7 +58,6 @@ from staffel_services.worker.loading.sizing import (
     choose_capacity,
     gpu_defaults,
 )
-from staffel_services.worker.worker import LoadedModel
 
 log = logging.getLogger(__name__)
 
