@@ -50,13 +50,13 @@ def test_both_protocols_in_one_run(wide, tmp_path):
     assert "GFLOP/s" in result.stdout
 
 
-def test_agents_send_the_same_growing_conversations_over_both_protocols(smol):
+def test_agents_send_the_same_growing_conversations_over_both_protocols(wide):
     async def run(url):
         async with aclosing(open_target(url, None)) as target:
             await target.connect(None)
             return await agents(target, agent_count=1, turn_count=2)
 
-    rpc, web = (asyncio.run(run(url)) for url in (f"grpc://{smol.address}", smol.url))
+    rpc, web = (asyncio.run(run(url)) for url in (f"grpc://{wide.address}", wide.url))
     for outcome in (rpc, web):
         first, second = outcome.calls
         assert first.cached_tokens < 64  # nothing is left from another run

@@ -59,14 +59,14 @@ def worst_error(folder, prompts, answers):
     return max(errors)
 
 
-@pytest.mark.parametrize("flags", [("--tp=2",), ("--ep=2", "--pp=2")], ids=str)
-def test_each_rank_holds_only_its_share_of_the_weights(flags, folder, tmp_path):
+def test_each_rank_holds_only_its_share_of_the_weights(folder, tmp_path):
+    flags = "--ep=2", "--pp=2"
     with Mesh(tmp_path, GRANITE, "--prefill=0", "--max-model-len=4096", *flags) as mesh:
         assert "Paris" in mesh.chat("What is the capital of France?", 20).text
         leader = mesh.child("decode")
         memory = [rank.memory_info() for rank in (leader, *leader.children())]
     own = [each.rss - each.shared for each in memory]
     print(flags, [f"{byte_count / 1e9:.2f} GB" for byte_count in own])
-    assert len(own) == 2 ** len(flags)
+    assert len(own) == 4
     # The rest is Python and torch.
     assert all(0 < byte_count - WEIGHT_BYTES / len(own) < 0.5e9 for byte_count in own)

@@ -61,7 +61,10 @@ def serve(venv, folder):
 
 def test_from_a_wheel_built_from_the_sdist(venv, repository, tmp_path):
     run(sys.executable, "-m", "hatchling", "build", "-t", "sdist", "-d", tmp_path, cwd=repository)
-    run(venv / "pip", "wheel", "--quiet", "--no-deps", "-w", tmp_path, *tmp_path.glob("*.tar.gz"))
+    # Less optimisation halves the time. `make test` builds with the usual flags.
+    env = os.environ | {"CC": """sh -c 'cc "$@" -O1' cc"""}
+    wheel = "wheel", "--quiet", "--no-deps", "-w", tmp_path
+    run(venv / "pip", *wheel, *tmp_path.glob("*.tar.gz"), env=env)
     install(venv, *tmp_path.glob("*.whl"))
     assert "slow" not in serve(venv, tmp_path)
 

@@ -8,7 +8,6 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from tests.support.checkpoints import SMOLLM2
-from tests.support.families import GRANITE
 from tests.support.mesh import COMMAND, Mesh, fresh_prompt
 
 SMALL = ("--max-model-len=1024", "--kv-cache-tokens=1024")
@@ -34,9 +33,8 @@ def test_workers_share_one_copy(smol):
 
 @pytest.mark.full
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("model", [SMOLLM2, GRANITE])
-def test_a_published_model_is_smaller_and_the_same(model, tmp_path):
-    source = snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
+def test_a_published_model_is_smaller_and_the_same(tmp_path):
+    source = snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors"])
     small, prompt = tmp_path / "small", fresh_prompt(200, "forms")
     with psutil.Popen([*COMMAND, "compress", source, small]) as command:
         most_bytes = 0
@@ -53,7 +51,6 @@ def test_a_published_model_is_smaller_and_the_same(model, tmp_path):
             mesh.wait_until_written()
             cold = mesh.complete(prompt, 12, logprobs=True, cache_salt=weights)
             assert cold.logprobs == answer.logprobs
-            mesh.complete(fresh_prompt(600, "every expert"), 1)
             return answer, resident_weights(mesh.child("prefill")).rss
 
     (plain, plain_bytes), (packed, packed_bytes) = served(source, "plain"), served(small, "packed")

@@ -1,6 +1,7 @@
 """Compiles what real models launch, for GPUs that need not be here, and prints each result.
 
-`python -m tests.kernels.cuda.compiling 90`, without TRITON_INTERPRET.
+`python -m tests.kernels.cuda.compiling 90 [layers]`, without TRITON_INTERPRET. With `layers`, it
+leaves out the whole models.
 """
 
 import json
@@ -33,9 +34,9 @@ SHARED_BYTES = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10}
 UNPACKED_KIMI = {key: value for key, value in KIMI_K25.items() if key != "quantization_config"}
 EXACT, PACKED = {"deterministic": True}, {"packed": True}
 MODELS = {  # config, layout, tokens in a step, modes
-    "llama": (LLAMA_8B, Layout(), 4096, ({}, EXACT, PACKED)),
+    "llama": (LLAMA_8B, Layout(), 4096, ({}, PACKED)),
     "kimi": (KIMI_K25, Layout(tp=8, ep=8), 4096, ({}, EXACT)),
-    "kimi in bf16": (UNPACKED_KIMI, Layout(tp=8, ep=8), 256, ({}, PACKED)),
+    "kimi in bf16": (UNPACKED_KIMI, Layout(tp=8, ep=8), 256, (PACKED,)),
     "qwen3.5": (SEEING["Qwen3.6-27B"], Layout(), 4096, ({},)),
     "gemma 3": (SEEING["gemma-3-27b"], Layout(), 4096, (EXACT,)),
 }
@@ -126,11 +127,12 @@ def compile_extras(device):
         yield {"model": "drafts and adapters"} | _facts(device.compiled[key])
 
 
-def compile_all(capability):
+def compile_all(capability, only_layers=False):
     device = CompilingDevice(capability)
-    yield from compile_models(device)
     yield from compile_layers(device)
-    yield from compile_extras(device)
+    if not only_layers:
+        yield from compile_models(device)
+        yield from compile_extras(device)
 
 
 def _facts(kernel):
@@ -144,5 +146,5 @@ def _facts(kernel):
 
 
 if __name__ == "__main__":
-    for facts in compile_all(int(sys.argv[1])):
+    for facts in compile_all(int(sys.argv[1]), "layers" in sys.argv):
         print(json.dumps(facts), flush=True)

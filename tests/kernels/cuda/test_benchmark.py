@@ -9,6 +9,7 @@ from tests.benchmarks import gpu
 from tests.benchmarks.gpu_loads import Answer, Loads, Sizes, chat_lengths
 from tests.fakes.interpreted import COMMAND
 from tests.kernels.cuda.models import TINY
+from tests.support import forking
 
 CONFIG = TINY["llama"] | {"attention_bias": False, "num_hidden_layers": 1}
 CONFIG |= {"max_position_embeddings": 1024}
@@ -79,7 +80,7 @@ def test_every_part_runs_and_a_failure_does_not_stop_the_rest(monkeypatch, capsy
     prefill = Loads.prefill
     monkeypatch.setattr(Loads, "prefill", ends_badly)
     flags = ["--step-tokens=64", "--max-num-seqs=2", "--kv-cache-tokens=2048"]
-    assert gpu.main(flags, CONFIG, SIZES, PARITY, command=COMMAND) == 1
+    assert gpu.main(flags, CONFIG, SIZES, PARITY, command=COMMAND, popen=forking.Popen) == 1
     output = capsys.readouterr()
     _, *rows, fault = output.out.rpartition("\n\n")[2].splitlines()
     assert fault.startswith("prefill failed: HTTP 400"), output
