@@ -60,7 +60,7 @@ async def main(folder, stack):
     for _ in range(200):
         await asyncio.sleep(0.02)
         started = time.perf_counter()
-        held = (await index.Claim(pb.ClaimRequest(keys=keys)).read()).held
+        held = (await index.Claim(pb.ClaimRequest(keys=keys)).read()).result
         times.append(1000 * (time.perf_counter() - started))
         assert [(r.block_count, len(r.locations)) for r in held.runs] == [(PROMPT_BLOCKS, HOLDERS)]
     print(

@@ -3,6 +3,7 @@
 python -m tests.benchmarks.large_batch
 """
 
+import subprocess
 import tempfile
 import time
 from itertools import pairwise
@@ -45,6 +46,10 @@ def measure(mesh, count):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, Mesh.fake(Path(folder), SMOLLM2) as mesh:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        # A forked router's memory would include torch.
+        Mesh.fake(Path(folder), SMOLLM2, popen=subprocess.Popen) as mesh,
+    ):
         for count in (5_000, 50_000):
             measure(mesh, count)

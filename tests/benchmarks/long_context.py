@@ -63,6 +63,7 @@ def measure(mesh, length):
             done.set()
         seconds = time.perf_counter() - started
     assert (len(answer.token_ids), grown["decode", "recomputed_tokens"]) == (NEW_TOKENS, 0)
+    assert not answer.usage.cached_tokens
     health, gap = waits.result()
     print(
         f"  {length:,} tokens: {seconds:.2f} s, {(memory_bytes(mesh) - before) / 1e6:.0f} MB more; "
@@ -76,5 +77,6 @@ if __name__ == "__main__":
         for label, command in [("Without attention", NO_ATTENTION), ("Whole", COMMAND)]:
             print(f"{label}:")
             for length in LENGTHS:
-                with Mesh(Path(name), model, command=command) as mesh:
+                state = Path(tempfile.mkdtemp(dir=name))  # or it would find the last run's blocks
+                with Mesh(state, model, command=command) as mesh:
                     measure(mesh, length)
