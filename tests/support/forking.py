@@ -17,6 +17,7 @@ import socket
 import subprocess
 import sys
 import threading
+import traceback
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
@@ -91,6 +92,8 @@ class _RankPopen(Popen):
             os.closerange(3, 1024)
             import_module("staffel_services.worker.loading.rank_process")._followers.clear()
             _run_module(*_module_and_arguments(request["command"]))
+        except Exception:
+            traceback.print_exc()
         finally:
             os._exit(1)  # a rank never returns
 
