@@ -36,7 +36,7 @@ async def agents(target: Target, agent_count: int = 4, turn_count: int = 6) -> S
     seconds = time.perf_counter() - started
     calls = served([call for session in sessions for call in session])
     tokens_in = mean(call.prompt_tokens for call in calls)
-    tokens_out = mean(round(sum(call.piece_tokens)) for call in calls)
+    tokens_out = mean(call.output_tokens for call in calls)
     figures = {
         "turns_per_minute": 60 * len(calls) / seconds,
         "prompt_tokens_per_turn": tokens_in,

@@ -51,7 +51,7 @@ def summarise(calls: Sequence[Call], objective: Objective) -> Figures:
     if not served:
         return figures
     seconds = max(call.arrivals[-1] for call in served) - min(call.sent for call in calls)
-    figures["output_tokens_per_second"] = sum(sum(c.piece_tokens) for c in served) / seconds
+    figures["output_tokens_per_second"] = sum(c.output_tokens for c in served) / seconds
     figures["goodput_per_second"] = sum(meets(call, objective) for call in served) / seconds
     figures |= spread("first_token", [first_token_seconds(call) for call in served])
     figures |= spread(

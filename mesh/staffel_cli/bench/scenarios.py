@@ -100,7 +100,7 @@ async def disturbed(
         # The wait on starting over counts, and so does a stall that is still going on.
         times = [arrival for call in calls for arrival in call.arrivals] or [started]
         latencies += [later - earlier for earlier, later in pairwise([*times, ended])]
-        tokens += sum(sum(call.piece_tokens) for call in calls)
+        tokens += sum(call.output_tokens for call in calls)
     figures = metrics.spread("gap", latencies) | {
         "output_tokens_per_second": tokens / (ended - started)
     }

@@ -45,6 +45,11 @@ class Call:
     error: str | None = None
     refused: float | None = None  # when, if the server said that it was too busy
 
+    @property
+    def output_tokens(self) -> int:
+        """Over HTTP, a piece has an even share of the total, which may be a fraction."""
+        return round(sum(self.piece_tokens))
+
 
 class Target(ABC):
     def __init__(self, name: str, url: str) -> None:
