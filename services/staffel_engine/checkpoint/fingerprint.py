@@ -2,7 +2,9 @@
 
 import hashlib
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from staffel_engine.checkpoint.compressed_file import CompressedFile
@@ -19,7 +21,10 @@ def fingerprint(folder: Path, cache_dir: Path, quantize: str = "none") -> bytes:
     """
     try:
         digests = [file_digest(folder / "config.json")]
-        digests += [_cached_digest(path, cache_dir) for path in weight_files(folder)]
+        with ThreadPoolExecutor(thread_name_prefix="digest") as threads:
+            digests += threads.map(
+                partial(_cached_digest, cache_dir=cache_dir), weight_files(folder)
+            )
     except OSError as error:
         raise CheckpointError(
             f"cannot read {error.filename or folder}: {error.strerror}"
