@@ -25,6 +25,7 @@ WORDS = range(1000, 50_000)  # token ids
 class TimedDevice:
     place = torch.device("meta")
     kind, shared_bytes = "sm90", 227 << 10
+    multiprocessor_count = 132
     compute_stream = nullcontext
 
     def __init__(self):

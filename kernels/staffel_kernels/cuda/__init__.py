@@ -62,7 +62,7 @@ class TritonKernels:
         self.dtype = dtype
         self.vision = TritonVisionKernels(self._launch)
         # A change to the bits of any result needs a new id.
-        self.numerics_id = "cuda-2" + "-fp16" * (dtype == torch.float16)
+        self.numerics_id = "cuda-3" + "-fp16" * (dtype == torch.float16)
         if deterministic:
             self.numerics_id += f"-{device.kind}-triton{triton.__version__}"
 

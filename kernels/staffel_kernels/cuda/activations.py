@@ -26,21 +26,15 @@ def activated(x: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
 
 
 @jit
-def gated(
-    gate: tl.tensor, up: tl.tensor, FUNCTION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr
-) -> tl.tensor:
-    """Join the projections. The constants are an `Activation`'s fields."""
-    if FUNCTION == "clamped":
-        gate = tl.minimum(gate, LIMIT)
-        result = gate / (1 + tl.exp(-ALPHA * gate)) * (tl.clamp(up, -LIMIT, LIMIT) + 1)
+def gated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Join the projections by an `Activation`."""
+    if ACTIVATION.function == "clamped":
+        limit: tl.constexpr = 1.0 * ACTIVATION.limit
+        gate = tl.minimum(gate, limit)
+        result = gate / (1 + tl.exp(-ACTIVATION.alpha * gate)) * (tl.clamp(up, -limit, limit) + 1)
     else:
-        result = activated(gate, FUNCTION) * up
+        result = activated(gate, tl.constexpr(ACTIVATION.function)) * up
     return result
-
-
-def constants_of(activation: Activation) -> tuple[str, float, float]:
-    """The last arguments of `gated`."""
-    return activation.function, float(activation.alpha), float(activation.limit)
 
 
 @jit
@@ -48,9 +42,7 @@ def _swiglu(
     out: tl.tensor,
     halves: tl.tensor,
     count: tl.tensor,
-    FUNCTION: tl.constexpr,
-    ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -58,7 +50,7 @@ def _swiglu(
     if row < tl.load(count):
         gates, inside = halves + row * 2 * WIDTH + columns, columns < WIDTH
         gate, up = tl.load(gates, inside, 0.0), tl.load(gates + WIDTH, inside, 0.0)
-        product = gated(gate.to(tl.float32), up.to(tl.float32), FUNCTION, ALPHA, LIMIT)
+        product = gated(gate.to(tl.float32), up.to(tl.float32), ACTIVATION)
         tl.store(out + row * WIDTH + columns, product, inside)
 
 
@@ -66,7 +58,7 @@ def swiglu(launch: Launcher, out: Rows, halves: Tensor, activation: Activation) 
     """out = activation(gate, up), where each row of `halves` holds the gates and then the ups."""
     width = out.values.shape[1]
     grid = launch.bound(out), blocks(width, _COLUMNS)
-    launch(_swiglu, grid, out.values, halves, out.count, *constants_of(activation), width, _COLUMNS)
+    launch(_swiglu, grid, out.values, halves, out.count, activation, width, _COLUMNS)
 
 
 @jit

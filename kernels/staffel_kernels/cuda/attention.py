@@ -19,6 +19,7 @@ from staffel_kernels.cuda.work_items import ITEM_WORDS, MERGE_WORDS, SLOT_VALUES
 from staffel_kernels.interface.batch import Rows
 
 _PAGE = tl.constexpr(PAGE_TOKENS)
+_FP16_MAX = tl.constexpr(torch.finfo(torch.float16).max)
 _MERGED_AT_ONCE = 16
 _GRID_LIMIT = 65_535
 
@@ -46,6 +47,14 @@ class Operands:
         """The number of KV heads, the query heads of each, and their size."""
         _, kv_head_count, _, size = self.keys.shape
         return kv_head_count, self.out.values.shape[1] // size // kv_head_count, size
+
+
+@jit
+def _for_cache(query: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    """An FP8 cache is multiplied in fp16, to which one instruction widens two of its numbers."""
+    if keys.dtype.element_ty == tl.uint8 and query.dtype == tl.bfloat16:
+        query = tl.clamp(query.to(tl.float32), -_FP16_MAX, _FP16_MAX).to(tl.float16)
+    return query
 
 
 @jit
@@ -107,7 +116,7 @@ def _attend(
         last_seen = positions
         if lookaheads is not None:
             last_seen += tl.load(lookaheads + tokens, is_row, 0)
-        tile = query, query_rope, positions, last_seen
+        tile = _for_cache(query, keys), _for_cache(query_rope, keys), positions, last_seen
 
         state = no_keys(ROWS, BLOCK)
         if EXACT:

@@ -38,6 +38,9 @@ class Device(Hashable, Protocol):
     def has_fp8(self) -> bool:
         """Whether its tensor cores multiply FP8, as they do from Ada and Hopper on."""
 
+    @property
+    def multiprocessor_count(self) -> int: ...
+
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **named: Any) -> None: ...
 
     def call(self, work: Callable[[], None]) -> None:
@@ -99,6 +102,7 @@ class CudaDevice:
         self.place = torch.device("cuda", index)
         self.kind = f"sm{properties.major}{properties.minor}"
         self.has_fp8: bool = (properties.major, properties.minor) >= (8, 9)
+        self.multiprocessor_count: int = properties.multi_processor_count
         self.name: str = properties.name
         self.shared_bytes: int = properties.shared_memory_per_block_optin
         self._copy_stream = torch.cuda.Stream(index)

@@ -11,15 +11,14 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from staffel_kernels.cuda.activations import constants_of, gated
 from staffel_kernels.cuda.grouped_weights import GroupedWeights
 from staffel_kernels.cuda.launcher import Launcher, blocks, jit, jit_for_any, padded
+from staffel_kernels.cuda.products import multiply, split_buffers
 from staffel_kernels.cuda.tiles import MatmulTile, expert_tiles
 from staffel_kernels.cuda.tuning import Work, row_bucket
-from staffel_kernels.cuda.weight_tiles import add_products
 from staffel_kernels.interface.batch import Rows
 from staffel_kernels.interface.quantised import concatenated
-from staffel_kernels.interface.shapes import SILU, Activation
+from staffel_kernels.interface.shapes import Activation
 from staffel_kernels.interface.weights import ExpertWeights, TopK
 
 _COLUMNS = 1024
@@ -58,57 +57,32 @@ def _grouped_matmul(
     spilled: tl.tensor,
     group_ids: tl.tensor,
     biases: tl.tensor,  # one for each row of the weights
+    parts: tl.tensor,
+    ended: tl.tensor,
     lists: tl.tensor,
     lengths: tl.tensor,
-    FORMAT: tl.constexpr,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    K: tl.constexpr,
-    EXPERTS: tl.constexpr,
+    FORM: tl.constexpr,
+    TILE: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     EXPERTS_BLOCK: tl.constexpr,
     CAPACITY: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,  # of x
-    OUTPUTS: tl.constexpr,
-    GATED: tl.constexpr,  # an expert's weights are its gates, then its ups
-    FUNCTION: tl.constexpr,
-    ALPHA: tl.constexpr,
-    LIMIT: tl.constexpr,
-    M: tl.constexpr,
-    N: tl.constexpr,
 ) -> None:
     tile, experts = tl.program_id(1), tl.arange(0, EXPERTS_BLOCK)
-    tiles = tl.cdiv(tl.load(lengths + experts, experts < EXPERTS, 0), M)
+    pair_counts = tl.load(lengths + experts, experts < FORM.count, 0)
+    tiles = tl.cdiv(pair_counts, TILE.rows)
     is_before = tl.cumsum(tiles, 0) <= tile
     expert = tl.sum(is_before.to(tl.int32)).to(tl.int64)
-    if expert < EXPERTS:
-        members = (tile - tl.sum(tl.where(is_before, tiles, 0))) * M + tl.arange(0, M)
+    if expert < FORM.count:
+        first = (tile - tl.sum(tl.where(is_before, tiles, 0))) * TILE.rows
+        members = first + tl.arange(0, TILE.rows)
         is_member = members < tl.load(lengths + expert)
         pairs = tl.load(lists + expert * CAPACITY + members, is_member, 0).to(tl.int64)
-        outputs = tl.program_id(0) * N + tl.arange(0, N)
-        is_output = outputs < OUTPUTS
-        rows = expert * (2 * OUTPUTS if GATED else OUTPUTS) + outputs
-        total, ups = tl.zeros((M, N), tl.float32), tl.zeros((M, N), tl.float32)
-        for start in range(0, INPUTS, K):
-            total = add_products(
-                total, x, x_scales, x_height, pairs // PAIRS_PER_ROW, is_member,
-                values, scales, spilled, group_ids, expert, rows, is_output, start,
-                FORMAT, GROUP, ROWS, INPUTS, K,
-            )  # fmt: skip
-            if GATED:
-                ups = add_products(
-                    ups, x, x_scales, x_height, pairs // PAIRS_PER_ROW, is_member,
-                    values, scales, spilled, group_ids, expert, rows + OUTPUTS, is_output, start,
-                    FORMAT, GROUP, ROWS, INPUTS, K,
-                )  # fmt: skip
-        if biases is not None:
-            total += tl.load(biases + rows, is_output, 0.0).to(tl.float32)[None, :]
-            if GATED:
-                ups += tl.load(biases + rows + OUTPUTS, is_output, 0.0).to(tl.float32)[None, :]
-        if GATED:
-            total = gated(total, ups, FUNCTION, ALPHA, LIMIT)
-        places = pairs[:, None] * OUTPUTS + outputs[None, :]
-        tl.store(out + places, total, is_member[:, None] & is_output[None, :])
+        multiply(
+            out, pairs, (x, x_scales, x_height), pairs // PAIRS_PER_ROW, is_member,
+            (values, scales, spilled, group_ids), biases, expert, tl.program_id(0),
+            (parts, ended), FORM, TILE, ACTIVATION,
+        )  # fmt: skip
 
 
 @jit
@@ -166,7 +140,7 @@ class TritonExperts:
     def forward(self, out: Rows, x: Rows, topk: TopK, *, add: bool = False) -> None:
         launch, count, bound = self._launch, self._count, self._launch.bound(x)
         (capacity, width), top_k = x.values.shape, topk.ids.shape[1]
-        hidden = launch.scratch("expert hidden", capacity * top_k, self._down.inputs)
+        hidden = launch.scratch("expert hidden", capacity * top_k, self._down.form.inputs)
         results = launch.scratch("expert results", capacity * top_k, width)
         matmuls = (self._gate_up, hidden, x.values), (self._down, results, hidden)
         # Tuning overwrites the lists, so it comes first.
@@ -209,12 +183,11 @@ class TritonExperts:
         inputs = grouped.inputs_of(x, bound * (1 if is_gated else top_k))
         launch(
             _grouped_matmul,
-            (blocks(out.shape[1], tile.outputs), tiles),
+            (blocks(grouped.form.outputs, tile.outputs), tiles, tile.parts),
             *(out, *inputs.arguments, *grouped.pointers, self._biases.get(grouped)),
-            *(*self._lists(capacity), *grouped.constants),
-            *(count, padded(count), capacity, top_k if is_gated else 1, out.shape[1], is_gated),
-            *constants_of(self._activation if is_gated else SILU),
-            *(tile.rows, tile.outputs),
+            *(*split_buffers(launch), *self._lists(capacity), grouped.form, tile),
+            *(self._activation if is_gated else None, padded(count), capacity),
+            top_k if is_gated else 1,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
@@ -231,6 +204,6 @@ class TritonExperts:
             self._list(upload(scores.topk(top_k).indices), upload(torch.tensor(tokens)))
             return partial(self._matmul, grouped, out, x, ids, tokens, tile)
 
-        candidates = expert_tiles(launch, tokens * top_k // self._total, grouped is self._gate_up)
-        task = "experts", grouped.form, top_k, self._total, tokens
+        candidates = partial(expert_tiles, launch, grouped.form, tokens * top_k, self._total)
+        task = "experts", grouped.form, grouped is self._gate_up, top_k, self._total, tokens
         return launch.tuner.choose(task, candidates, trial)

@@ -1,6 +1,6 @@
 """FP8 (E4M3): its conversions, and rounding a matmul's inputs to it for the tensor cores.
 
-The conversions work on the bits, as uint8, because Ampere has no such type.
+Kernels hold it as uint8, because Ampere has no such type.
 """
 
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 import triton.language as tl
 from torch import Tensor
+from triton.language.target_info import cuda_capability_geq
 
 from staffel_kernels.cuda.launcher import Launcher, blocks, jit, jit_for_any, padded
 from staffel_kernels.interface.shapes import FP8_MAX
@@ -19,9 +20,13 @@ ROW_MULTIPLE = 4  # that cuBLAS needs for inputs with several scales a row
 
 @jit
 def from_fp8(codes: tl.tensor) -> tl.tensor:
-    """Widen to fp16 by moving the bits there, and then correcting the exponent's bias."""
-    bits = codes.to(tl.uint16)
-    return ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True) * 256
+    """Widen to fp16."""
+    if cuda_capability_geq(8, 9):
+        numbers = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    else:  # move the bits there, and then correct the exponent's bias
+        bits = codes.to(tl.uint16)
+        numbers = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True) * 256
+    return numbers
 
 
 @jit

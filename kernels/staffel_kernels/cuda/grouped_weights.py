@@ -2,17 +2,46 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from staffel_kernels.cuda.four_bits import reorder
 from staffel_kernels.cuda.fp8 import Inputs, rounded_inputs
 from staffel_kernels.cuda.launcher import Launcher, blocks
 from staffel_kernels.cuda.packing import SEGMENT, Packed, pack
 from staffel_kernels.interface.quantised import QuantisedWeight, Weight, alike
+from staffel_kernels.interface.shapes import INPUT_RUN
 
 _PACKED_AT_ONCE = 16 << 20  # weights, since packing needs room for several copies
 _FP8_TILE_INPUTS = 128
+
+
+@dataclass(frozen=True)
+class Form:
+    """The shape of grouped weights, and how they are held. Kernels take it as a constant."""
+
+    count: int
+    outputs: int
+    inputs: int
+    format: str = "plain"
+    group_size: int = 0
+    has_zero_points: bool = False
+    has_group_ids: bool = False
+    takes_fp8: bool = False  # whether its inputs are rounded to FP8 too
+
+    @property
+    def rows(self) -> int:
+        return self.count * self.outputs
+
+    @property
+    def tile_inputs(self) -> int | None:
+        """How many inputs a tile must have, if there is no choice."""
+        if self.takes_fp8:  # they must all be of one group
+            run = self.group_size if self.group_size < self.inputs else _FP8_TILE_INPUTS
+            return math.gcd(run, _FP8_TILE_INPUTS)
+        return None
 
 
 class GroupedWeights:
@@ -26,19 +55,18 @@ class GroupedWeights:
     scales: Tensor | None = None
     spilled: Tensor | None = None
     group_ids: Tensor | None = None  # [matrix, input]
-    format, group_size, tile_inputs = "plain", 0, SEGMENT
 
     def __init__(self, launch: Launcher, matrices: Sequence[Weight]) -> None:
         if len({tuple(matrix.shape) for matrix in matrices}) > 1:
             raise ValueError("experts must have one shape")
         self._launch, matrices = launch, alike(matrices, shares_inputs=False)
-        self.count, (self.outputs, self.inputs) = len(matrices), matrices[0].shape
+        self.form = Form(len(matrices), *matrices[0].shape)
         tensors = [each for each in matrices if isinstance(each, Tensor)]
         if not tensors:
             self._upload([each for each in matrices if isinstance(each, QuantisedWeight)])
         elif packed := self._packed(launch, tensors):
             self.values, self.scales, self.spilled = packed.words, packed.bases, packed.spilled
-            self.format = "packed"
+            self.form = replace(self.form, format="packed")
         else:
             self.values = _stacked(launch, tensors, launch.dtype)
         launch.weight_bytes += sum(each.nbytes for each in self.pointers if each is not None)
@@ -47,42 +75,32 @@ class GroupedWeights:
     def pointers(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
         return self.values, self.scales, self.spilled, self.group_ids
 
-    @property
-    def constants(self) -> tuple[str, int, int, int, int]:
-        """FORMAT, GROUP, ROWS, INPUTS and K of `weight_tile`."""
-        rows = self.count * self.outputs
-        return self.format, self.group_size, rows, self.inputs, self.tile_inputs
-
-    @property
-    def form(self) -> tuple[object, ...]:
-        """What decides which tiles are quickest: the shape, and how the weights are held."""
-        return self.count, *self.constants, self.values.dtype, self.group_ids is None
-
     def inputs_of(self, x: Tensor, count: int) -> Inputs:
         """Round the first `count` rows to FP8 if the matmul runs on FP8 tensor cores."""
-        if self.values.dtype != torch.float8_e4m3fn:
+        if not self.form.takes_fp8:
             return Inputs(x)
-        return rounded_inputs(self._launch, x, count, self.group_size)
+        return rounded_inputs(self._launch, x, count, self.form.group_size)
 
     def _upload(self, matrices: list[QuantisedWeight]) -> None:
         launch, first = self._launch, matrices[0]
         for matrix in matrices:
             matrix.check()
-        self.format, self.group_size = first.format, first.group_size
         word = torch.uint8 if first.format == "fp8" else torch.int32
         self.values = _stacked(launch, [m.codes.contiguous().view(word) for m in matrices], word)
+        if first.format != "fp8":
+            reorder(self.values)
         scales = torch.cat([matrix.scales for matrix in matrices]).T
         if zero_points := [m.zero_points for m in matrices if m.zero_points is not None]:
-            self.format = "int4 with zero points"
             scales = torch.stack([scales, torch.cat(zero_points).T.to(scales.dtype)], dim=1)
         if ids := [matrix.group_ids for matrix in matrices if matrix.group_ids is not None]:
             self.group_ids = _stacked(launch, ids, torch.int32)
-        elif first.allows_fp8_inputs and first.format == "fp8" and launch.device.has_fp8:
+        if takes_fp8 := first.allows_fp8_inputs and first.format == "fp8" and launch.device.has_fp8:
             self.values, scales = self.values.view(torch.float8_e4m3fn), scales.float()
-            # A tile's inputs must all be of one group.
-            run = first.group_size if len(scales) > 1 else _FP8_TILE_INPUTS
-            self.tile_inputs = math.gcd(run, _FP8_TILE_INPUTS)
         self.scales = launch.upload(scales)
+        self.form = Form(
+            *(len(matrices), *first.shape, first.format, first.group_size),
+            *(bool(zero_points), bool(ids), takes_fp8),
+        )
 
     def _packed(self, launch: Launcher, tensors: list[Tensor]) -> Packed | None:
         """Pack the matrices, or return None if they would not shrink.
@@ -91,19 +109,19 @@ class GroupedWeights:
         """
         if not launch.packs_weights or launch.dtype != torch.bfloat16:
             return None
-        shape = self.count * self.outputs, blocks(self.inputs, SEGMENT)
-        words = launch.empty(*shape, SEGMENT * 3 // 8, dtype=torch.int32)
-        bases = launch.empty(*shape, dtype=torch.uint8)
+        inputs = self.form.inputs
+        words = launch.empty(self.form.rows, 3, 4 * blocks(inputs, INPUT_RUN), dtype=torch.int32)
+        bases = launch.empty(blocks(inputs, SEGMENT), len(words), dtype=torch.int32)
         # It starts with a spare row, because an empty tensor has no address.
-        spills, row, place = [words.new_zeros(1, SEGMENT // 4)], 0, 1
-        spare_bytes = 2 * shape[0] * self.inputs - words.nbytes - bases.nbytes
+        spills, row, place = [words.new_zeros(1, SEGMENT // 8)], 0, 1
+        spare_bytes = 2 * len(words) * inputs - words.nbytes - bases.nbytes
         for tensor in tensors:
-            for rows in tensor.split(max(1, _PACKED_AT_ONCE // self.inputs)):
+            for rows in tensor.split(max(1, _PACKED_AT_ONCE // inputs)):
                 piece = pack(launch.upload(rows, torch.bfloat16), place)
-                if (place := place + len(piece.spilled)) * SEGMENT >= spare_bytes:
+                if (place := place + len(piece.spilled)) * spills[0].nbytes >= spare_bytes:
                     return None
                 words[row : row + len(rows)] = piece.words
-                bases[row : row + len(rows)] = piece.bases
+                bases[:, row : row + len(rows)] = piece.bases
                 spills.append(piece.spilled)
                 row += len(rows)
         return Packed(words, bases, torch.cat(spills))

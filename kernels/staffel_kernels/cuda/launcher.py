@@ -75,11 +75,15 @@ class Launcher:
     def bound(self, rows: Rows) -> int:
         return self.bounds.get(rows.count, len(rows.values))
 
-    def scratch(self, use: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    def scratch(
+        self, use: str, *shape: int, dtype: torch.dtype | None = None, is_zeroed: bool = False
+    ) -> Tensor:
         """Return a shared buffer. It is never freed, since CUDA graphs hold its address."""
         key = use, shape, dtype
         if key not in self._scratch:
             self._scratch[key] = self.empty(*shape, dtype=dtype)
+            if is_zeroed:
+                self._scratch[key].zero_()
         return self._scratch[key]
 
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,9 +1,9 @@
 """bf16 weights in 12 bits, without loss, in a form that needs no branch to read.
 
-Rows are cut into segments of 64 weights. A segment has a base, and 24 words: the weights' low
-bytes, and then a nibble for each, with its sign and how far the rest of its high byte is above the
-base. A segment with an outlier has the base `SPILLED`. Its high bytes are then in a list beside the
-matrix, and its first word of nibbles says where.
+A row has three planes of words, in the order of `runs`: two with the weights' low bytes, and one
+with a nibble for each. That is its sign, and how far the rest of its high byte is above a base,
+which a segment of 128 weights shares. In a segment with an outlier the base is 0, and the four bits
+that the nibbles then lack are in a list beside the matrix. Its place there is given as ~base.
 """
 
 from dataclasses import dataclass
@@ -13,17 +13,21 @@ import triton.language as tl
 from torch import Tensor
 
 from staffel_kernels.cuda.launcher import blocks, jit
+from staffel_kernels.cuda.runs import by_thread, halves, in_order, nibble_at
+from staffel_kernels.interface.quantised import bytes_of
+from staffel_kernels.interface.shapes import INPUT_RUN
 
-SEGMENT, _SPILLED = 64, 255
-_LOW_WORDS, _WORDS = SEGMENT // 4, SEGMENT * 3 // 8
-SPILLED, LOW_WORDS, WORDS = map(tl.constexpr, (_SPILLED, _LOW_WORDS, _WORDS))
+SEGMENT = 128
+_RUNS = tl.constexpr(SEGMENT // INPUT_RUN)
 
 
 @dataclass(frozen=True)
 class Packed:
-    words: Tensor  # int32 [row, segment, 24]
-    bases: Tensor  # uint8 [row, segment]
-    spilled: Tensor  # int32 [spilled segment, 16]
+    """All int32."""
+
+    words: Tensor  # [row, 3, input / 8], for whole runs
+    bases: Tensor  # [segment, row]
+    spilled: Tensor  # [spilled segment, 16]
 
 
 def pack(weight: Tensor, first_place: int = 0) -> Packed:
@@ -31,18 +35,18 @@ def pack(weight: Tensor, first_place: int = 0) -> Packed:
     row_count, width = weight.shape
     # The last column is repeated, since a zero would be an outlier.
     filling = weight[:, -1:].expand(row_count, blocks(width, SEGMENT) * SEGMENT - width)
-    halves = torch.cat([weight, filling], 1).view(torch.uint8).view(-1, SEGMENT, 2)
-    low, high = halves[..., 0], halves[..., 1]
+    low, high = torch.cat([weight, filling], 1).view(torch.uint8).view(-1, SEGMENT, 2).unbind(2)
     sizes = high & 127
     bases = sizes.amax(1).clamp(min=7) - 7
-    nibbles = high >> 7 << 3 | (sizes - bases[:, None]) & 7
-    words = torch.cat([low, nibbles[:, ::2] | nibbles[:, 1::2] << 4], 1).view(torch.int32)
     odd = _indices(sizes.amin(1) < bases)
-    places = torch.arange(len(odd), dtype=torch.int32, device=weight.device)
-    words[odd, _LOW_WORDS] = first_place + places
-    bases.index_fill_(0, odd, _SPILLED)
-    spilled = high[odd].contiguous().view(torch.int32)
-    return Packed(words.view(row_count, -1, _WORDS), bases.view(row_count, -1), spilled)
+    offsets = sizes - bases.index_fill_(0, odd, 0)[:, None]
+    lows, nibbles = by_thread(low).split(2, -1), by_thread(high >> 7 << 3 | offsets & 7)
+    planes = torch.stack([each.reshape(row_count, -1) for each in (*lows, bytes_of(nibbles))], 1)
+    words = planes.view(torch.int32)[..., : 4 * blocks(width, INPUT_RUN)]
+    bases = bases.int()
+    bases[odd] = ~(first_place + torch.arange(len(odd), dtype=torch.int32, device=weight.device))
+    spilled = bytes_of(by_thread(offsets[odd] >> 3)).flatten(1).contiguous().view(torch.int32)
+    return Packed(words, bases.view(row_count, -1).T, spilled)
 
 
 def _indices(flags: Tensor) -> Tensor:
@@ -50,13 +54,14 @@ def _indices(flags: Tensor) -> Tensor:
 
 
 @jit
-def fields(
-    starts: tl.tensor, is_live: tl.tensor, BITS: tl.constexpr, N: tl.constexpr, K: tl.constexpr
+def _pair(
+    lows: tl.tensor, nibbles: tl.tensor, extras: tl.tensor, bases: tl.tensor, PAIR: tl.constexpr
 ) -> tl.tensor:
-    """Unpack [N, K] numbers of BITS bits each, from the words that `starts` point to."""
-    words = tl.load(starts[:, None] + tl.arange(0, K * BITS // 32)[None, :], is_live[:, None], 0)
-    shifts = BITS * tl.arange(0, 32 // BITS)[None, None, :]
-    return tl.reshape(words[:, :, None] >> shifts, (N, K)) & ((1 << BITS) - 1)
+    bits = lows >> PAIR % 2 * 8 & 0xFF00FF
+    bits |= nibble_at(nibbles, PAIR, 8) & 0x7000700
+    bits |= nibble_at(extras, PAIR, 11) & 0x78007800
+    bits |= nibble_at(nibbles, PAIR, 12) & 0x80008000
+    return halves(bits + bases, tl.bfloat16)
 
 
 @jit
@@ -64,18 +69,25 @@ def unpack(
     words: tl.tensor,
     bases: tl.tensor,
     spilled: tl.tensor,
-    segments: tl.tensor,
-    is_live: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
+    rows: tl.tensor,
+    runs: tl.tensor,
+    inside: tl.tensor,
+    ROWS: tl.constexpr,
+    RUNS: tl.constexpr,
 ) -> tl.tensor:
-    """Decode N segments into [N, K] bf16 weights."""
-    starts, base = words + segments * WORDS, tl.load(bases + segments, is_live, 0).to(tl.int32)
-    nibbles, is_spilled = fields(starts + LOW_WORDS, is_live, 4, N, K), base == SPILLED
-    places = tl.load(starts + LOW_WORDS, is_spilled, 0).to(tl.int64)
-    high = tl.where(
-        is_spilled[:, None],
-        fields(spilled + places * LOW_WORDS, is_spilled, 8, N, K),
-        (nibbles & 8) << 4 | base[:, None] + (nibbles & 7),
+    """Decode some runs of some rows, with zeros where [row, run] is not `inside`."""
+    threads, runs, rows = tl.arange(0, 4)[None, None, :], runs[None, :], rows[:, None]
+    base = tl.load(bases + (runs // _RUNS).to(tl.int64) * ROWS + rows, inside, 0)
+    places = spilled + ((~base).to(tl.int64) * _RUNS + runs % _RUNS) * 4
+    extras = tl.load(places[:, :, None] + threads, (base < 0)[:, :, None], 0).to(tl.uint32)
+    base = (tl.maximum(base, 0) * 0x1000100).to(tl.uint32)[:, :, None]
+    own, inside = (words + (rows * (3 * RUNS) + runs) * 4)[:, :, None] + threads, inside[:, :, None]
+    early = tl.load(own, inside, 0).to(tl.uint32)
+    late = tl.load(own + 4 * RUNS, inside, 0).to(tl.uint32)
+    nibbles = tl.load(own + 8 * RUNS, inside, 0).to(tl.uint32)
+    return in_order(
+        _pair(early, nibbles, extras, base, 0),
+        _pair(early, nibbles, extras, base, 1),
+        _pair(late, nibbles, extras, base, 2),
+        _pair(late, nibbles, extras, base, 3),
     )
-    return (high << 8 | fields(starts, is_live, 8, N, K)).to(tl.int16).to(tl.bfloat16, bitcast=True)

@@ -49,7 +49,9 @@ class PagedAttention:
             self._window,
             candidates[0].fewest,
         )
-        return self._launch.tuner.choose(task, candidates, partial(self._trial, operands, batch))
+        trial = partial(self._trial, operands, batch)
+        chosen: Tiling = self._launch.tuner.choose(task, lambda: candidates, trial)
+        return chosen
 
     def _trial(self, operands: Operands, real: Batch, tiling: Tiling) -> Work:
         """Attention over whatever the pages hold, for a made-up batch of the real one's shapes."""

@@ -26,10 +26,10 @@ class ScaledMm:
     @classmethod
     def of(cls, launch: Launcher, weights: GroupedWeights, bias: Tensor | None) -> Self | None:
         """Return None unless torch can multiply with these weights."""
-        if launch.deterministic or weights.values.dtype != torch.float8_e4m3fn:
+        if launch.deterministic or not weights.form.takes_fp8:
             return None
-        outputs, inputs = weights.outputs, weights.inputs
-        group_count = blocks(inputs, weights.group_size)
+        outputs, inputs = weights.form.outputs, weights.form.inputs
+        group_count = blocks(inputs, weights.form.group_size)
         if outputs % _ALIGNMENT or (group_count > 1 and inputs != group_count * _GROUP):
             return None
         shape = outputs, inputs, group_count

@@ -5,19 +5,25 @@ the kernels batch invariant.
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
-from staffel_kernels.cuda.launcher import FEW_TOKENS, Launcher
+from staffel_kernels.cuda.grouped_weights import Form
+from staffel_kernels.cuda.launcher import FEW_TOKENS, Launcher, blocks
 
 ANY_TOKENS = 1 << 20
 _ROOMY_BYTES = 160 << 10  # the shared memory of a data-centre card
+SPLIT_VALUES, SPLIT_TILES = 8 << 20, 4096  # the most that a matmul's parts store, and for how many
+_MAX_PARTS = 8
+_MAX_OWN_ROWS = 64  # above that, cuBLAS has no rival
 
 
-class MatmulTile(NamedTuple):
-    rows: int
-    outputs: int
+@dataclass(frozen=True)
+class MatmulTile:
+    rows: int  # of x
+    outputs: int  # rows of the weights
+    inputs: int
     warps: int
     stages: int
+    parts: int = 1  # into which the inputs are divided (split-K)
 
 
 @dataclass(frozen=True)
@@ -35,32 +41,53 @@ class Tiling:
     waves: int  # long sequences are split until each program has about this many items
 
 
-_THIN = [MatmulTile(16, 64, 4, 4), MatmulTile(16, 32, 4, 5), MatmulTile(16, 128, 4, 4)]
-_SQUARE = [MatmulTile(64, 64, 4, 4), MatmulTile(64, 128, 4, 3), MatmulTile(32, 64, 4, 4)]
-_LARGE = [MatmulTile(128, 128, 8, 3), MatmulTile(128, 64, 4, 4), MatmulTile(128, 256, 8, 3)]
-
-
-def matmul_tiles(launch: Launcher, rows: int) -> list[MatmulTile]:
-    """For a dense matmul of this many rows."""
+def matmul_tiles(
+    launch: Launcher, form: Form, rows: int, has_library: bool
+) -> list[MatmulTile | None]:
+    """For a dense matmul of this many rows. None stands for cuBLAS."""
     if launch.deterministic:
-        return _SQUARE[:1]
-    if rows <= 16:
-        return _SQUARE[:1] + _THIN
-    if rows <= 256 or not _is_roomy(launch):
-        return _SQUARE + _LARGE[:2] * (rows > 64)
-    return _LARGE + _SQUARE[:2]
+        return [MatmulTile(64, 64, form.tile_inputs or 64, 4, 4)]
+    height = 16 if rows <= 16 else 64 if rows <= 64 else 128
+    own = _tiles(launch, form, height, form.count * blocks(rows, height))
+    if has_library:
+        return [None, *own[:2]] if rows <= _MAX_OWN_ROWS else [None]
+    return [*own]
 
 
-def expert_tiles(launch: Launcher, rows: int, is_gated: bool) -> list[MatmulTile]:
-    """For experts that have this many rows each, on average. A gated tile has two halves."""
+def expert_tiles(launch: Launcher, form: Form, pairs: int, total: int) -> list[MatmulTile]:
+    """For so many pairs, which are spread over `total` experts on all ranks."""
     if launch.deterministic:
-        return [MatmulTile(16, 64, 4, 3)]
-    if rows <= 12:
-        return _THIN
-    if rows <= 96 or not _is_roomy(launch):
-        return _SQUARE + _THIN[:1]
-    large = [tile._replace(outputs=tile.outputs // (1 + is_gated)) for tile in _LARGE]
-    return large + _SQUARE[:2]
+        return [MatmulTile(16, 64, form.tile_inputs or 64, 4, 4)]
+    height = 16 if pairs <= 12 * total else 64 if pairs <= 96 * total else 128
+    return _tiles(launch, form, height, min(form.count, pairs) + pairs // height)
+
+
+def _tiles(launch: Launcher, form: Form, rows: int, row_tiles: int) -> list[MatmulTile]:
+    """For a matmul whose x has `row_tiles` tiles of so many rows at most."""
+    if rows == 16:
+        sizes = [(64, 128, 4, 4), (64, 256, 4, 3), (128, 128, 4, 3)]
+    elif rows == 64:
+        sizes = [(64, 128, 4, 3), (128, 128, 8, 3)]
+    else:
+        sizes = [(128, 64, 8, 3), (128, 128, 8, 3), (64, 128, 4, 3)]
+    tiles = [
+        MatmulTile(rows, outputs, form.tile_inputs or inputs, warps, stages)
+        for outputs, inputs, warps, stages in sizes
+    ]
+    return [*dict.fromkeys(_split(launch, form, tile, row_tiles) for tile in tiles)]
+
+
+def _split(launch: Launcher, form: Form, tile: MatmulTile, row_tiles: int) -> MatmulTile:
+    """Divide the inputs until the card is full. Decoding weights takes more programs to fill it."""
+    tiles = row_tiles * blocks(form.outputs, tile.outputs)
+    depth = 1 if tile.rows > 64 else 2 if form.format == "plain" or form.takes_fp8 else 4
+    most = min(
+        _MAX_PARTS if tiles <= SPLIT_TILES else 1,
+        depth * launch.device.multiprocessor_count // tiles,
+        form.inputs // (2 * tile.inputs),
+        SPLIT_VALUES // (tiles * tile.rows * tile.outputs),
+    )
+    return replace(tile, parts=max(1, most))
 
 
 def attention_tilings(

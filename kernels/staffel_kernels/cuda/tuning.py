@@ -25,7 +25,7 @@ T = TypeVar("T")
 Work = Callable[[], None]
 
 _BUDGET_SECONDS = 40.0  # for each start, compiling included
-_ROW_BUCKETS = 16, 64, 256, 1024
+_ROW_BUCKETS = 1, 16, 64, 256, 1024
 
 
 def row_bucket(bound: int, capacity: int) -> int:
@@ -43,12 +43,15 @@ class Tuner:
         self._seconds_left = _BUDGET_SECONDS
         self._chosen: dict[Hashable, Any] = {}
 
-    def choose(self, task: Hashable, candidates: Sequence[T], trial: Callable[[T], Work]) -> T:
+    def choose(
+        self, task: Hashable, list_candidates: Callable[[], Sequence[T]], trial: Callable[[T], Work]
+    ) -> T:
         """Return the candidate whose trial is quickest, or the first once the budget is spent.
 
         `task` names the kernel and its shapes, by a `repr` that is the same in every process.
         """
         if task not in self._chosen:
+            candidates = list_candidates()
             self._chosen[task] = candidates[self._index(task, candidates, trial)]
         chosen: T = self._chosen[task]
         return chosen

@@ -1,7 +1,8 @@
-"""Loads a tile of `GroupedWeights` in any format, and multiplies a tile of inputs with it."""
+"""Loads a tile of `GroupedWeights` in any format."""
 
 import triton.language as tl
 
+from staffel_kernels.cuda.four_bits import decode
 from staffel_kernels.cuda.fp8 import from_fp8
 from staffel_kernels.cuda.launcher import jit
 from staffel_kernels.cuda.packing import unpack
@@ -25,111 +26,94 @@ def add_matmul(total: tl.tensor, x: tl.tensor, weights: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _numbers(
-    values: tl.tensor,
+def is_below(numbers: tl.tensor, END: tl.constexpr) -> tl.tensor:
+    """Mask a block of a range that is cut into such blocks. It costs nothing if they all fit."""
+    is_whole: tl.constexpr = END // numbers.shape[0] * numbers.shape[0] == END
+    return tl.full(numbers.shape, True, tl.int1) if is_whole else numbers < END
+
+
+@jit
+def load_columns(
+    matrix: tl.tensor,
     rows: tl.tensor,
     is_row: tl.tensor,
     start: int,
-    FORMAT: tl.constexpr,
-    INPUTS: tl.constexpr,
-    K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """What a tile's codes stand for, before zero points and scales."""
-    if FORMAT == "fp8":
-        tile = from_fp8(load_tile(values + rows * INPUTS, is_row, start + tl.arange(0, K), INPUTS))
-    else:
-        columns = start // 8 + tl.arange(0, K // 8)
-        words = load_tile(values + rows * (INPUTS // 8), is_row, columns, INPUTS // 8)
-        tile = words[:, :, None] >> 4 * tl.arange(0, 8)[None, None, :] & 15
-        tile = tl.reshape(tile, (rows.shape[0], K))
-        if FORMAT == "fp4":  # its bits are moved to their places in fp16
-            tile = ((tile & 8) << 12 | (tile & 7) << 9).to(tl.uint16).to(tl.float16, bitcast=True)
-            tile *= 16384
-        elif FORMAT == "int4":
-            tile -= _MIDDLE
-    return tile.to(tl.float32)
+    """Load BLOCK columns of some rows, from a multiple of that on, with zeros outside them."""
+    columns = start + tl.arange(0, BLOCK)
+    inside = is_row[:, None] & is_below(columns, WIDTH)[None, :]
+    return tl.load(matrix + rows[:, None] * WIDTH + columns[None, :], inside, 0.0)
 
 
 @jit
 def weight_tile(
-    values: tl.tensor,
-    scales: tl.tensor,
-    spilled: tl.tensor,
-    group_ids: tl.tensor,
+    weights: "tuple[tl.tensor, ...]",
     matrix: tl.tensor,
     rows: tl.tensor,
     is_row: tl.tensor,
     start: int,
-    FORMAT: tl.constexpr,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    FORM: tl.constexpr,
     K: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """Load and decode K inputs of some rows from `start` on, with zeros outside the weights."""
-    N: tl.constexpr = rows.shape[0]
-    if FORMAT == "plain":
-        tile = load_tile(values + rows * INPUTS, is_row, start + tl.arange(0, K), INPUTS)
-    elif FORMAT == "packed":
-        segments = rows * ((INPUTS + K - 1) // K) + start // K
-        tile = unpack(values, scales, spilled, segments, is_row, N, K)
-        if INPUTS % K:
-            tile = tl.where((start + tl.arange(0, K) < INPUTS)[None, :], tile.to(tl.float32), 0.0)
+    values, scales, spilled, _ = weights
+    if FORM.format == "plain":
+        tile = load_columns(values, rows, is_row, start, FORM.inputs, K)
+    elif FORM.format == "packed":
+        runs = start // _RUN + tl.arange(0, K // _RUN)
+        run_count: tl.constexpr = (FORM.inputs + _RUN - 1) // _RUN
+        inside = is_row[:, None] & is_below(runs, run_count)[None, :]
+        tile = unpack(values, scales, spilled, rows, runs, inside, FORM.rows, run_count)
+        if FORM.inputs % _RUN.value:
+            is_input = start + tl.arange(0, K) < FORM.inputs
+            tile = tl.where(is_input[None, :], tile.to(tl.float32), 0.0)
     else:
-        run: tl.constexpr = _RUN if group_ids is None else 1  # inputs that are known to be alike
-        firsts = start + tl.arange(0, K // run) * run
-        if group_ids is None:
-            groups = firsts // GROUP
-        else:
-            groups = tl.load(group_ids + matrix * INPUTS + firsts, firsts < INPUTS, 0)
-        inside = is_row[:, None] & (firsts < INPUTS)[None, :]
-        has_zero_points: tl.constexpr = FORMAT == "int4 with zero points"
-        stride: tl.constexpr = 2 * ROWS if has_zero_points else ROWS
-        places = scales + rows[:, None] + groups.to(tl.int64)[None, :] * stride
-        tile = tl.reshape(
-            _numbers(values, rows, is_row, start, FORMAT, INPUTS, K), (N, K // run, run)
-        )
-        if has_zero_points:
-            tile -= tl.load(places + ROWS, inside, 0.0).to(tl.float32)[:, :, None]
-        tile = tl.reshape(tile * tl.load(places, inside, 0.0).to(tl.float32)[:, :, None], (N, K))
-    return tile
+        # An instruction takes two 16-bit numbers, but scales of another type would lose bits.
+        exact: tl.constexpr = DTYPE if scales.dtype.element_ty == DTYPE else tl.float32
+        tile = _dequantised(weights, matrix, rows, is_row, start, FORM, K, exact)
+    return tile.to(DTYPE)
 
 
 @jit
-def add_products(
-    total: tl.tensor,
-    x: tl.tensor,
-    x_scales: tl.tensor,
-    x_height: int,
-    x_rows: tl.tensor,
-    is_x_row: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    spilled: tl.tensor,
-    group_ids: tl.tensor,
+def _dequantised(
+    weights: "tuple[tl.tensor, ...]",
     matrix: tl.tensor,
     rows: tl.tensor,
     is_row: tl.tensor,
     start: int,
-    FORMAT: tl.constexpr,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    FORM: tl.constexpr,
     K: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """Add the products of some rows of `Inputs` and of weights, over K inputs from `start` on."""
-    inputs = start + tl.arange(0, K)
-    given = load_tile(x + x_rows * INPUTS, is_x_row, inputs, INPUTS)
-    if x_scales is None:
-        weights = weight_tile(
-            values, scales, spilled, group_ids, matrix, rows, is_row, start,
-            FORMAT, GROUP, ROWS, INPUTS, K,
-        )  # fmt: skip
-        total = add_matmul(total, given, weights)
+    values, scales, _, group_ids = weights
+    if FORM.format == "fp8":
+        tile = from_fp8(load_columns(values, rows, is_row, start, FORM.inputs, K)).to(DTYPE)
+        unit = 1.0
     else:
-        # Hopper's FP8 tensor cores keep too few bits of a sum, so they sum only one tile at a time.
-        part = tl.dot(given, tl.trans(load_tile(values + rows * INPUTS, is_row, inputs, INPUTS)))
-        group = start // GROUP
-        part *= tl.load(x_scales + group * x_height + x_rows, is_x_row, 0.0)[:, None]
-        total += part * tl.load(scales + group * ROWS + rows, is_row, 0.0)[None, :]
-    return total
+        words = load_columns(values, rows, is_row, start // 8, FORM.inputs // 8, K // 8)
+        tile, unit = decode(words, FORM.format == "fp4", DTYPE)
+    run: tl.constexpr = 1 if FORM.has_group_ids else _RUN  # inputs that are known to be alike
+    runs = start // run + tl.arange(0, K // run)
+    is_run = is_below(runs, FORM.inputs // run)
+    if FORM.has_group_ids:
+        groups = tl.load(group_ids + matrix * FORM.inputs + runs, is_run, 0)
+    else:
+        groups = runs // (FORM.group_size // run)
+    inside = is_row[:, None] & is_run[None, :]
+    stride: tl.constexpr = 2 * FORM.rows if FORM.has_zero_points else FORM.rows
+    places = scales + rows[:, None] + groups.to(tl.int64)[None, :] * stride
+    tile = tl.reshape(tile, (rows.shape[0], K // run, run))
+    if FORM.has_zero_points:
+        tile += _times(tl.load(places + FORM.rows, inside, 0.0), -1 / unit, DTYPE)[:, :, None]
+    elif FORM.format == "int4":
+        tile -= _times(tl.full((), _MIDDLE, tl.float32), 1 / unit, DTYPE)
+    tile *= _times(tl.load(places, inside, 0.0), unit, DTYPE)[:, :, None]
+    return tl.reshape(tile, (rows.shape[0], K))
+
+
+@jit
+def _times(x: tl.tensor, factor: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return x.to(DTYPE) * tl.cast(factor, DTYPE)

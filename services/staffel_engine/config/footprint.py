@@ -14,7 +14,7 @@ from staffel_engine.config.model_config import (
 )
 from staffel_kernels.interface.shapes import INPUT_RUN
 
-PACKED_BYTES = 1.52  # 12 bits, and an allowance for outliers
+PACKED_BYTES = 1.54  # 12 bits, and an allowance for outliers and for the bases on a GPU
 
 
 @dataclass(frozen=True)

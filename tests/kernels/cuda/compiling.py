@@ -49,6 +49,7 @@ class CompilingDevice:
     def __init__(self, capability):
         self.kind, self.shared_bytes = f"sm{capability}", SHARED_BYTES[capability]
         self.has_fp8, self.compiled = capability >= 89, {}
+        self.multiprocessor_count = 132
         target = GPUTarget("cuda", capability, 32)
         triton.runtime.driver.set_active(
             SimpleNamespace(

@@ -20,7 +20,7 @@ class InterpretedDevice:
     place = torch.device("cpu")
     kind, name = "interpreted", None
     shared_bytes = 227 << 10
-    has_fp8 = True
+    has_fp8, multiprocessor_count = True, 4
     compute_stream = nullcontext
 
     def __init__(self):
@@ -111,7 +111,7 @@ class InterpretedDevice:
 @cache
 def _mend_bf16():
     """Fix the interpreter's bf16, which it truncates and multiplies as integers."""
-    plain_cast = InterpreterBuilder.cast_impl
+    plain_cast, plain_binary_op = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
 
     def widened(x):
         if x.dtype.scalar == tl.float8e4nv:
@@ -132,7 +132,13 @@ def _mend_bf16():
         product = widened(a).data.astype(np.float64) @ widened(b).data.astype(np.float64)
         return TensorHandle(product.astype(np.float32) + total.data, tl.float32)
 
+    def binary_op(self, a, b, operation):
+        if a.dtype.scalar != tl.bfloat16 or operation not in (np.add, np.subtract, np.multiply):
+            return plain_binary_op(self, a, b, operation)
+        return cast(self, plain_binary_op(self, widened(a), widened(b), operation), tl.bfloat16)
+
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
+    InterpreterBuilder.binary_op = binary_op
 
 
 @cache

@@ -61,7 +61,7 @@ def test_matmuls_have_the_same_bits(device, count, outputs, inputs):
     assert torch.equal(looked_up(packed, weight), weight)
 
 
-@pytest.mark.parametrize(("make", "share"), [(made.trained, 0.76), (made.random_bits, 1)])
+@pytest.mark.parametrize(("make", "share"), [(made.trained, 0.769), (made.random_bits, 1)])
 def test_what_would_not_shrink_stays_as_it_is(device, make, share):
     weight, (kernels, _) = make(512, 1024), both(device)
     kernels.matrix(weight)

@@ -1,12 +1,15 @@
 """Tiles are tuned once, within a budget, and every candidate computes the right result."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.testing import assert_close
 from triton.runtime.errors import OutOfResources
 
 from staffel_kernels.cuda import TritonKernels, paged_attention, tiles, tuning
+from staffel_kernels.cuda.grouped_weights import Form
 from staffel_kernels.cuda.tuning import Tuner
 from staffel_kernels.interface.shapes import AttentionShape
 from staffel_kernels.interface.weights import ExpertWeights, TopK
@@ -20,6 +23,7 @@ from tests.kernels.cuda.comparing import (
     placed,
     taken,
 )
+from tests.kernels.quantised import random_quantised
 
 SECONDS = {"default": 3, "too large": None, "quick": 1, "slow": 5}
 
@@ -36,7 +40,7 @@ def tuned(folder, card="H100", compile_seconds=0):
 
     device = SimpleNamespace(name=card, seconds=seconds)
     tuner = Tuner(device, folder, lambda: len(timed) * compile_seconds)
-    [choice] = {tuner.choose("task", list(SECONDS), lambda each: each) for _ in range(2)}
+    [choice] = {tuner.choose("task", lambda: list(SECONDS), lambda each: each) for _ in range(2)}
     return choice, len(timed)
 
 
@@ -54,12 +58,29 @@ def test_a_start_that_runs_out_of_time_leaves_the_task_to_the_next(tmp_path):
     assert tuned(tmp_path) == ("quick", 4)
 
 
-@pytest.mark.full
-def test_tuned_kernels_match_the_reference(device, tmp_path, monkeypatch):
+@pytest.fixture
+def card(device, monkeypatch):
     times = iter(range(1000, 0, -1))  # so that no default wins
     monkeypatch.setattr(device, "seconds", lambda work: work() or next(times), raising=False)
     monkeypatch.setattr(device, "name", "a card")
     monkeypatch.setattr(tuning, "_BUDGET_SECONDS", 1e6)
+    return device
+
+
+def test_one_row_of_fp8_is_tuned_against_torch_s_matmul_which_pads_it(card, tmp_path):
+    weight = replace(random_quantised("fp8 by row", 32, 64), allows_fp8_inputs=True)
+    x, results = noise(4, 64), []
+    for kernels in (TritonKernels(card, tile_folder=tmp_path), TritonKernels(card)):
+        out, rows = blank(kernels, 4, 32), given(kernels, x)
+        kernels._launch.bounds = {out.count: 1, rows.count: 1}
+        kernels.swiglu(weight, weight).matmul(out, rows)
+        results.append(taken(out)[0])
+    assert len(list(tmp_path.iterdir())) == 1
+    assert_close(*results, atol=0.01, rtol=0.02)
+
+
+@pytest.mark.full
+def test_tuned_kernels_match_the_reference(card, tmp_path, monkeypatch):
     monkeypatch.setattr(paged_attention, "_PREFILL_TRIAL", (1, 17, 32))
     count, step = 270, Step(AttentionShape(2, 2, 1, 16), [range(70, 71), range(3, 21)])
     x, heads, weights = noise(count, 24), noise(2, 9, 12), noise(3, 24, 24) / 4
@@ -74,15 +95,16 @@ def test_tuned_kernels_match_the_reference(device, tmp_path, monkeypatch):
         experts.forward(out, given(kernels, x), placed(kernels, topk))
         yield taken(out)
 
-    assert_matches_reference(TritonKernels(device, tile_folder=tmp_path), compute)
+    assert_matches_reference(TritonKernels(card, tile_folder=tmp_path), compute)
     assert len(list(tmp_path.iterdir())) == 5
 
 
 def test_deterministic_kernels_have_one_choice_for_every_batch(device):
     def choices(deterministic):
         launch = TritonKernels(device, deterministic)._launch
-        dense = {tile for rows in (1, 100, 4096) for tile in tiles.matmul_tiles(launch, rows)}
-        experts = {tile for rows in (1, 50, 500) for tile in tiles.expert_tiles(launch, rows, True)}
+        form = Form(1, 4096, 4096)
+        dense = {t for rows in (1, 100, 4096) for t in tiles.matmul_tiles(launch, form, rows, True)}
+        experts = {t for pairs in (1, 50, 500) for t in tiles.expert_tiles(launch, form, pairs, 1)}
         attention = {tiling for each in tiles.attention_tilings(launch, 128) for tiling in each}
         return len(dense), len(experts), len(attention)
 
