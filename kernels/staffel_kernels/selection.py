@@ -51,7 +51,12 @@ def select_kernels(
 
 
 def cuda_kernels(
-    index: int, deterministic: bool, packed: bool, tile_folder: Path, is_fp16: bool
+    index: int,
+    deterministic: bool,
+    packed: bool,
+    tile_folder: Path,
+    is_fp16: bool,
+    is_sharded: bool,
 ) -> Kernels:
     """Make the GPU back end. Raises ImportError without Triton, which torch's CUDA builds have."""
     from staffel_kernels.cuda import TritonKernels
@@ -59,5 +64,10 @@ def cuda_kernels(
 
     dtype = torch.float16 if is_fp16 else torch.bfloat16
     return TritonKernels(
-        CudaDevice(index), deterministic, dtype, packed=packed, tile_folder=tile_folder
+        CudaDevice(index),
+        deterministic,
+        dtype,
+        packed=packed,
+        tile_folder=tile_folder,
+        is_sharded=is_sharded,
     )

@@ -49,13 +49,16 @@ class TritonKernels:
         graph_sizes: Sequence[int] = GRAPH_SIZES,
         packed: bool = False,
         tile_folder: Path | None = None,
+        is_sharded: bool = False,
     ) -> None:
         """`deterministic` makes the kernels batch invariant, at some cost in speed.
 
         `packed` keeps bf16 weights in 12 bits, and uses Triton's matmul instead of cuBLAS's.
-        With a `tile_folder`, tile sizes are tuned on the card and kept there.
+        With a `tile_folder`, tile sizes are tuned on the card and kept there. `is_sharded` says
+        that other ranks compute some of the same layers, and must get the same bits.
         """
-        self._launch = Launcher(device, dtype, deterministic, packed, Tuner(device, tile_folder))
+        tuner = Tuner(device, tile_folder)
+        self._launch = Launcher(device, dtype, deterministic, packed, tuner, is_sharded)
         self.packs_weights = packed and dtype == torch.bfloat16
         self._graph_sizes = graph_sizes
         self.device = device.place
@@ -65,6 +68,8 @@ class TritonKernels:
         self.numerics_id = "cuda-3" + "-fp16" * (dtype == torch.float16)
         if deterministic:
             self.numerics_id += f"-{device.kind}-triton{triton.__version__}"
+            if self.packs_weights and device.kind != "sm90":  # Triton orders their products anew
+                self.numerics_id += "-packed"
 
     @property
     def weight_bytes(self) -> int:

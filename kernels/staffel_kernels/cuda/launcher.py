@@ -56,12 +56,14 @@ class Launcher:
         deterministic: bool,
         packs_weights: bool,
         tuner: Tuner,
+        is_sharded: bool,
     ) -> None:
         self.device = device
         self.dtype = dtype
         self.deterministic = deterministic
         self.packs_weights = packs_weights
         self.tuner = tuner
+        self.is_sharded = is_sharded
         self.weight_bytes = 0
         self.bounds: dict[Tensor, int] = {}  # by the count's tensor
         # Every chunk of more than FEW_TOKENS, in a step that is launched eagerly. Else empty.

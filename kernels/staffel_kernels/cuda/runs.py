@@ -1,4 +1,4 @@
-"""The order of a run of 32 weights in which a tensor core's threads decode them without exchange.
+"""The order of a run of 32 weights in which Hopper's threads decode those that they multiply.
 
 Thread t of four multiplies the pairs of inputs that start at 2t, 2t + 8, 2t + 16 and 2t + 24. Its
 word has these pairs' first members in the low half, and their second ones in the high half. So

@@ -49,9 +49,11 @@ def matmul_tiles(
         return [MatmulTile(64, 64, form.tile_inputs or 64, 4, 4)]
     height = 16 if rows <= 16 else 64 if rows <= 64 else 128
     own = _tiles(launch, form, height, form.count * blocks(rows, height))
+    tiles: list[MatmulTile | None] = [*own]
     if has_library:
-        return [None, *own[:2]] if rows <= _MAX_OWN_ROWS else [None]
-    return [*own]
+        tiles = [None, *own[:2]] if rows <= _MAX_OWN_ROWS else [None]
+    # These sum in different orders, and ranks that chose differently would not route alike.
+    return tiles[:1] if launch.is_sharded else tiles
 
 
 def expert_tiles(launch: Launcher, form: Form, pairs: int, total: int) -> list[MatmulTile]:

@@ -18,7 +18,7 @@ _patched_modules = set()
 
 class InterpretedDevice:
     place = torch.device("cpu")
-    kind, name = "interpreted", None
+    kind, name = "sm90", None
     shared_bytes = 227 << 10
     has_fp8, multiprocessor_count = True, 4
     compute_stream = nullcontext

@@ -56,6 +56,9 @@ def test_matmuls_have_the_same_bits(device, count, outputs, inputs):
         yield taken(out)
 
     packed, plain = both(device)
+    if device.kind != "sm90":
+        pytest.skip("only Hopper promises this")
+    assert packed.numerics_id == plain.numerics_id
     assert all(map(torch.equal, results(packed), results(plain)))
     assert packed.weight_bytes < 0.95 * plain.weight_bytes
     assert torch.equal(looked_up(packed, weight), weight)
@@ -66,3 +69,8 @@ def test_what_would_not_shrink_stays_as_it_is(device, make, share):
     weight, (kernels, _) = make(512, 1024), both(device)
     kernels.matrix(weight)
     assert kernels.weight_bytes / weight.nbytes == pytest.approx(share, abs=0.002)
+
+
+def test_other_cards_share_no_blocks_between_packed_and_plain_weights(device, monkeypatch):
+    monkeypatch.setattr(device, "kind", "sm80")
+    assert len({kernels.numerics_id for kernels in both(device)}) == 2

@@ -60,16 +60,20 @@ def test_divided_matmuls_match_the_reference_every_time(device, monkeypatch, for
 
 
 def test_a_matmul_s_parts_fit_their_buffers(device, monkeypatch):
-    launch, sizes = TritonKernels(device)._launch, strategies.integers(1, 30_000)
+    launch = TritonKernels(device)._launch
 
     @settings(derandomize=True, database=None, deadline=None)
-    @for_any(sizes, sizes, strategies.integers(1, 300), strategies.integers(1, 5000))
-    def check(outputs, inputs, rows, multiprocessors):
+    @for_any(*(strategies.integers(1, most) for most in (400, 8000, 30_000, 300, 5000)))
+    def check(count, outputs, inputs, rows, multiprocessors):
         monkeypatch.setattr(device, "multiprocessor_count", multiprocessors)
-        form = Form(1, outputs, inputs, "int4")
-        for tile in tiles.matmul_tiles(launch, form, rows, False):
-            count = blocks(rows, tile.rows) * blocks(outputs, tile.outputs) * (tile.parts > 1)
-            assert count <= tiles.SPLIT_TILES
-            assert count * tile.parts * tile.rows * tile.outputs <= tiles.SPLIT_VALUES
+        form = Form(count, outputs, inputs, "int4")
+        dense = tiles.matmul_tiles(launch, form, rows, False)
+        grids = [(tile, count * blocks(rows, tile.rows)) for tile in dense]
+        for tile in tiles.expert_tiles(launch, form, rows, count):
+            grids.append((tile, min(count, rows) + rows // tile.rows))
+        for tile, row_tiles in grids:
+            split = row_tiles * blocks(outputs, tile.outputs) * (tile.parts > 1)
+            assert split <= tiles.SPLIT_TILES
+            assert split * tile.parts * tile.rows * tile.outputs <= tiles.SPLIT_VALUES
 
     check()

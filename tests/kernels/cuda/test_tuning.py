@@ -110,3 +110,12 @@ def test_deterministic_kernels_have_one_choice_for_every_batch(device):
 
     assert choices(True) == (1, 1, 1)
     assert min(choices(False)) > 1
+
+
+@pytest.mark.parametrize("has_library", [False, True])
+def test_ranks_cannot_choose_different_sums_for_a_router(device, has_library):
+    def choices(is_sharded):
+        launch = TritonKernels(device, is_sharded=is_sharded)._launch
+        return len(tiles.matmul_tiles(launch, Form(1, 384, 7168), 16, has_library))
+
+    assert choices(True) == 1 < choices(False)

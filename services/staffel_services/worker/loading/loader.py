@@ -273,7 +273,14 @@ def _kernels(
         if gpu:
             is_fp16 = checkpoint.dtype == "F16" and not checkpoint.config.overflows_fp16
             tiles = settings.state_dir / "tiles"
-            return cuda_kernels(gpu.index, settings.deterministic, bool(packed), tiles, is_fp16)
+            return cuda_kernels(
+                gpu.index,
+                settings.deterministic,
+                bool(packed),
+                tiles,
+                is_fp16,
+                is_sharded=settings.layout[0] > 1,
+            )
         assert backend != "cuda"
         if board:
             return select_kernels(backend, thread_count, board.flags, packed, memory)
