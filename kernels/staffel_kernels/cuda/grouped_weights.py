@@ -97,9 +97,13 @@ class GroupedWeights:
         if takes_fp8 := first.allows_fp8_inputs and first.format == "fp8" and launch.device.has_fp8:
             self.values, scales = self.values.view(torch.float8_e4m3fn), scales.float()
         self.scales = launch.upload(scales)
-        self.form = Form(
-            *(len(matrices), *first.shape, first.format, first.group_size),
-            *(bool(zero_points), bool(ids), takes_fp8),
+        self.form = replace(
+            self.form,
+            format=first.format,
+            group_size=first.group_size,
+            has_zero_points=bool(zero_points),
+            has_group_ids=bool(ids),
+            takes_fp8=takes_fp8,
         )
 
     def _packed(self, launch: Launcher, tensors: list[Tensor]) -> Packed | None:

@@ -11,9 +11,10 @@ from staffel_kernels.cuda.launcher import FEW_TOKENS, Launcher, blocks
 
 ANY_TOKENS = 1 << 20
 _ROOMY_BYTES = 160 << 10  # the shared memory of a data-centre card
-SPLIT_VALUES, SPLIT_TILES = 8 << 20, 4096  # the most that a matmul's parts store, and for how many
+SPLIT_VALUES = 8 << 20  # the most sums that a matmul's parts store
+SPLIT_TILES = SPLIT_VALUES // (2 * 16 * 64)  # two parts of the smallest tile
 _MAX_PARTS = 8
-_MAX_OWN_ROWS = 64  # above that, cuBLAS has no rival
+_MAX_OWN_ROWS = 64  # above that, Triton is not timed against cuBLAS
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def _split(launch: Launcher, form: Form, tile: MatmulTile, row_tiles: int) -> Ma
     tiles = row_tiles * blocks(form.outputs, tile.outputs)
     depth = 1 if tile.rows > 64 else 2 if form.format == "plain" or form.takes_fp8 else 4
     most = min(
-        _MAX_PARTS if tiles <= SPLIT_TILES else 1,
+        _MAX_PARTS,
         depth * launch.device.multiprocessor_count // tiles,
         form.inputs // (2 * tile.inputs),
         SPLIT_VALUES // (tiles * tile.rows * tile.outputs),

@@ -56,10 +56,10 @@ def test_matmuls_have_the_same_bits(device, count, outputs, inputs):
         yield taken(out)
 
     packed, plain = both(device)
-    if device.kind != "sm90":
-        pytest.skip("only Hopper promises this")
-    assert packed.numerics_id == plain.numerics_id
-    assert all(map(torch.equal, results(packed), results(plain)))
+    products = [*results(packed)], [*results(plain)]
+    if device.kind == "sm90":  # other cards sum packed weights in another order
+        assert packed.numerics_id == plain.numerics_id
+        assert all(map(torch.equal, *products))
     assert packed.weight_bytes < 0.95 * plain.weight_bytes
     assert torch.equal(looked_up(packed, weight), weight)
 

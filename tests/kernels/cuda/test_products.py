@@ -1,4 +1,4 @@
-"""Every tile that tuning may choose gives the reference's result, also with its inputs divided."""
+"""Matmuls whose inputs are divided (split-K) give the reference's result, and fit their buffers."""
 
 import pytest
 import torch
