@@ -9,14 +9,17 @@ import torch
 from staffel_kernels import cpu_library
 from staffel_kernels.cpu import CpuKernels
 from staffel_kernels.cpu.memory import WeightMemory
+from staffel_kernels.cpu.packer import Products
 from staffel_kernels.interface.kernels import Kernels
 from staffel_kernels.reference import ReferenceKernels
 
 logger = logging.getLogger(__name__)
 
+_PRODUCTS: dict[str, Products] = {"cpu-int16": "int16", "cpu-bf16": "bf16"}
+
 
 def select_kernels(
-    backend: Literal["auto", "cpu", "cpu-bf16", "reference"],
+    backend: Literal["auto", "cpu", "cpu-int16", "cpu-bf16", "reference"],
     thread_count: int,
     busy_flags: memoryview | None = None,
     packed: bool | None = None,
@@ -42,7 +45,7 @@ def select_kernels(
             raise ValueError("the reference cannot take packed weights")
         torch.set_num_threads(max(1, thread_count // len(busy_flags or [0])))
         return ReferenceKernels()
-    kernels = CpuKernels(thread_count, None, backend == "cpu-bf16", packed, memory)
+    kernels = CpuKernels(thread_count, None, _PRODUCTS.get(backend, "float32"), packed, memory)
     if busy_flags:
         kernels.share_cores(busy_flags)
     # torch only fills small buffers here, and its idle threads would spin on the kernels' cores.

@@ -20,7 +20,7 @@ def encode():
     return lambda text: tokenizer.encode(text).ids
 
 
-@pytest.fixture(params=["auto", pytest.param("cpu-bf16", marks=needs_bf16_dot)])
+@pytest.fixture(params=["auto", "cpu-int16", pytest.param("cpu-bf16", marks=needs_bf16_dot)])
 def any_backend(request, tmp_path):
     flags = () if request.param == "auto" else ("--prefill=0", f"--backend={request.param}")
     with Mesh.forked(tmp_path, *flags) as mesh:

@@ -29,6 +29,11 @@ def test_auto_takes_the_native_kernels(caplog: pytest.LogCaptureFixture) -> None
     assert not caplog.messages
 
 
+def test_only_a_named_back_end_rounds_its_products() -> None:
+    ids = [select_kernels(name, 2).numerics_id for name in ("auto", "cpu", "cpu-int16")]
+    assert ids == ["cpu-1", "cpu-1", "cpu-int16-1"]
+
+
 @pytest.mark.usefixtures("no_library")
 def test_auto_falls_back_with_one_warning(caplog: pytest.LogCaptureFixture) -> None:
     assert isinstance(select_kernels("auto", 2), ReferenceKernels)

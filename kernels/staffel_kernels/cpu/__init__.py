@@ -27,8 +27,9 @@ from staffel_kernels.cpu.indexer import CpuIndexerCache
 from staffel_kernels.cpu.launcher import Launcher
 from staffel_kernels.cpu.library import has_bf16_dot, instruction_sets
 from staffel_kernels.cpu.lora import CpuLora
-from staffel_kernels.cpu.matrices import Bf16Form, CpuHeadMatrices, CpuMatrix, CpuSwiGlu, Packer
+from staffel_kernels.cpu.matrices import CpuHeadMatrices, CpuMatrix, CpuSwiGlu
 from staffel_kernels.cpu.memory import WeightArena, WeightMemory
+from staffel_kernels.cpu.packer import Packer, Products
 from staffel_kernels.cpu.recurrent import CpuRecurrentCache
 from staffel_kernels.cpu.sampling import sample
 from staffel_kernels.cpu.vision import CpuVisionKernels
@@ -50,6 +51,9 @@ from staffel_kernels.interface.weights import ExpertWeights, LoraPart, TopK
 
 __all__ = ["CpuKernels", "has_bf16_dot", "instruction_sets"]
 
+# A change to the bits of any result needs a new id.
+_NUMERICS_IDS = {"float32": "cpu-1", "int16": "cpu-int16-1", "bf16": "cpu-bf16-1"}
+
 
 class CpuKernels:
     device = torch.device("cpu")
@@ -59,30 +63,28 @@ class CpuKernels:
         self,
         thread_count: int,
         instruction_set: str | None = None,
-        bf16_matmul: bool = False,
+        products: Products = "float32",
         packed: bool | None = None,
         memory: WeightMemory | None = None,
     ) -> None:
         """`instruction_set` is one of `instruction_sets()`, by default the fastest.
 
-        `bf16_matmul` rounds the inputs of dense bf16 matmuls to bf16, for an instruction that some
-        processors run twice as fast. It is still batch invariant, but has other numerics.
+        `products` is what matmuls with bf16 weights multiply in. Each has its own numerics, and
+        all are batch invariant. "float32" rounds nothing.
 
         `packed` keeps bf16 weights in 12 bits, and changes no result. By default it is on where it
         is known to be faster.
         """
         self._launcher = Launcher(instruction_set)
-        if bf16_matmul and not (self.instruction_set == "avx512" and has_bf16_dot()):
+        if products == "bf16" and not (self.instruction_set == "avx512" and has_bf16_dot()):
             raise ValueError("bf16 products need a processor with AVX512-BF16")
-        if bf16_matmul and packed:
+        if products == "bf16" and packed:
             raise ValueError("bf16 products cannot take packed weights")
         if packed is None:
-            packed = not bf16_matmul and self.instruction_set != "portable"
+            packed = products != "bf16" and self.instruction_set != "portable"
         self.packs_weights = packed
-        # A change to the bits of any result needs a new id.
-        self.numerics_id = "cpu-bf16-1" if bf16_matmul else "cpu-1"
-        form: Bf16Form = "packed" if packed else "pairs" if bf16_matmul else "plain"
-        self._packer = Packer(self._launcher, form, memory or WeightArena())
+        self.numerics_id = _NUMERICS_IDS[products]
+        self._packer = Packer(self._launcher, products, packed, memory or WeightArena())
         self.vision = CpuVisionKernels(self._launcher)
         self.set_thread_count(thread_count)
 

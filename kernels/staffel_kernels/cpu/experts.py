@@ -7,7 +7,8 @@ from torch import Tensor
 
 from staffel_kernels.cpu.arguments import Field, Structs, activation_field, checked, rows_field
 from staffel_kernels.cpu.launcher import Launcher
-from staffel_kernels.cpu.matrices import Packer, Panels, bias_copy
+from staffel_kernels.cpu.matrices import bias_copy
+from staffel_kernels.cpu.packer import Packer, Panels, Products
 from staffel_kernels.interface.batch import Rows
 from staffel_kernels.interface.shapes import Activation, Routing
 from staffel_kernels.interface.weights import ExpertWeights, TopK
@@ -43,7 +44,9 @@ def route(
 
 def _pack_expert(packer: Packer, weights: ExpertWeights) -> tuple[Panels, Panels, Field]:
     """Return the gate and up projections, the down projection, and the biases of the two."""
-    gate_up, down = packer.pack(weights.gate, weights.up), packer.pack(weights.down)
+    products: Products = "int16" if packer.products == "int16" else "float32"
+    gate_up = packer.pack(weights.gate, weights.up, products=products)
+    down = packer.pack(weights.down, products=products)
     if weights.biases is None:
         return gate_up, down, (None, None)
     gate_up_bias = torch.cat([bias_copy(bias, gate_up.output_count) for bias in weights.biases[:2]])
@@ -60,6 +63,9 @@ class CpuExperts:
         if len(shapes) != 1:
             raise ValueError(f"experts must have one MLP size and width, not {sorted(shapes)}")
         [(self._mlp_size, self._width)] = shapes
+        self._rounded_width = max(
+            max(up.rounded_width, down.rounded_width) for up, down, _ in experts
+        )
         self._packer = packer
         self._experts = Structs((up.field, down.field, biases) for up, down, biases in experts)
         self._activation = activation
@@ -82,4 +88,6 @@ class CpuExperts:
             activation=activation_field(self._activation),
             sorted=self._packer.scratch("sorted", topk_ids.numel(), self._width),
             gated=self._packer.scratch("gated", topk_ids.numel(), self._mlp_size),
+            rounded=self._packer.scratch("rounded", topk_ids.numel(), self._rounded_width),
+            rounded_width=self._rounded_width,
         )

@@ -16,6 +16,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "staffel_pool_destroy": (None, [c_void_p]),
     "staffel_run": (c_char_p, [c_void_p, c_void_p, c_int64]),
     "staffel_pack": (c_int64, [c_void_p, c_int64, c_void_p, c_int64, c_int64, c_int64]),
+    "staffel_pack_int16": (c_int64, [c_void_p, c_bool, c_void_p, c_int64, c_int64, c_int64]),
     "staffel_read_block": (None, [c_void_p, c_int64, c_void_p]),
     "staffel_write_block": (None, [c_void_p, c_int64, c_void_p]),
 }

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from staffel_kernels.cpu.arguments import Field, Structs, checked, indices_field, rows_field
-from staffel_kernels.cpu.matrices import Packer
+from staffel_kernels.cpu.packer import Packer
 from staffel_kernels.interface.batch import Rows
 from staffel_kernels.interface.shapes import MAX_LORA_RANK
 from staffel_kernels.interface.weights import LoraPart

@@ -113,9 +113,9 @@ class EngineSettings(StateSettings):
         ge=16,
         description="Size of each worker's paged KV cache. Default: chosen from its memory.",
     )
-    backend: Literal["auto", "cuda", "cpu", "cpu-bf16", "reference"] = Field(
+    backend: Literal["auto", "cuda", "cpu", "cpu-int16", "cpu-bf16", "reference"] = Field(
         "auto",
-        description="Kernels: auto, cuda, cpu, cpu-bf16 (bf16 products) or reference (torch).",
+        description="Kernels: auto, cuda, cpu, cpu-int16, cpu-bf16 or reference (torch).",
     )
     weights: Literal["auto", "packed", "plain"] = Field(
         "auto", description="Keep bf16 weights packed (12 bits, lossless) or plain; auto is faster."

@@ -53,6 +53,12 @@ def errors_of(checkpoint, kernels, oracle):
     ]
 
 
+def matches_transformers(model, kernels):
+    checkpoint = Checkpoint(model.folder)
+    least = MIN_SHARE_WITH_EXPERTS if checkpoint.config.experts else 1
+    return share_that_matches(errors_of(checkpoint, kernels, model.oracle)) >= least
+
+
 def test_every_family_is_tested():
     """Those with an image encoder are in test_published.py."""
     names = {config["architectures"][0] for config in CONFIGS.values()}
@@ -62,10 +68,14 @@ def test_every_family_is_tested():
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_family_matches_transformers(name, kernels, tiny_models):
     model = tiny_models[name]
-    checkpoint = Checkpoint(model.folder)
     assert oracle_logprobs(model.oracle, SEQUENCES[1]).std(dim=-1).mean() > 2
-    least = MIN_SHARE_WITH_EXPERTS if checkpoint.config.experts else 1
-    assert share_that_matches(errors_of(checkpoint, kernels, model.oracle)) >= least
+    assert matches_transformers(model, kernels)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt_oss", "deepseek_v3", "granite_4_h"])
+def test_int16_products_match_it_too(name, tiny_models):
+    """These do not for every family: they round some keys and values the other way."""
+    assert matches_transformers(tiny_models[name], CpuKernels(2, products="int16"))
 
 
 @pytest.mark.parametrize(

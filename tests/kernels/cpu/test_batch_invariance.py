@@ -25,6 +25,7 @@ from tests.kernels.buffers import (
     same_bits,
     scattered_pages,
 )
+from tests.kernels.instruction_sets import each_instruction_set
 
 SHAPE = AttentionShape(layer_count=2, head_count=3, kv_head_count=1, head_size=10)
 HIDDEN, QKV, MLP, VOCAB, PAGE_COUNT = 30, 50, 41, 53, 80
@@ -85,19 +86,22 @@ def prompt_logits(kernels: Kernels, chunk_sizes: Sequence[int], crowd_size: int 
 
 
 @cache
-def baseline() -> Tensor:
-    return prompt_logits(CpuKernels(1, "portable"), [len(PROMPT)])
+def baseline(products="float32") -> Tensor:
+    return prompt_logits(CpuKernels(1, "portable", products), [len(PROMPT)])
 
 
-@pytest.mark.parametrize("thread_count", [1, 2, 5])
+@each_instruction_set
+@pytest.mark.parametrize(
+    ("thread_count", "products"), [(1, "float32"), (2, "float32"), (5, "float32"), (2, "int16")]
+)
 @pytest.mark.parametrize(
     ("chunk_sizes", "crowd_size"), [([530], 0), ([64], 3), ([1, 1, 2, 7, 45], 0), ([1, 31], 21)]
 )
 def test_every_path_gives_the_same_bits(
-    kernels: CpuKernels, thread_count: int, chunk_sizes: list[int], crowd_size: int
-) -> None:
-    kernels.set_thread_count(thread_count)
-    assert same_bits(prompt_logits(kernels, chunk_sizes, crowd_size), baseline())
+    instruction_set, thread_count, products, chunk_sizes, crowd_size
+):
+    kernels = CpuKernels(thread_count, instruction_set, products)
+    assert same_bits(prompt_logits(kernels, chunk_sizes, crowd_size), baseline(products))
 
 
 def test_other_numerics_are_close_but_not_the_same() -> None:

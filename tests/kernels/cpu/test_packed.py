@@ -12,8 +12,8 @@ from tests.kernels.buffers import int32, live, poisoned, rows_of, same_bits
 from tests.kernels.instruction_sets import each_instruction_set
 
 
-def both(instruction_set):
-    return [CpuKernels(2, instruction_set, packed=packed) for packed in (True, False)]
+def both(instruction_set, products="float32"):
+    return [CpuKernels(2, instruction_set, products, packed) for packed in (True, False)]
 
 
 def unpacked(matrix, shape):
@@ -57,6 +57,7 @@ def test_every_bit_pattern_comes_back(instruction_set, make):
 
 
 @each_instruction_set
+@pytest.mark.parametrize("products", ["float32", "int16"])
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
 @given(
     outputs=st.integers(1, 100),
@@ -64,7 +65,7 @@ def test_every_bit_pattern_comes_back(instruction_set, make):
     count=st.sampled_from([1, 2, 3, 4, 6, 7, 8, 9, 33, 50, 88]),
     make=st.sampled_from([made.trained, made.with_outliers]),
 )
-def test_matmuls_have_the_same_bits(instruction_set, outputs, inputs, count, make):
+def test_matmuls_have_the_same_bits(instruction_set, products, outputs, inputs, count, make):
     weight, other = make(2, outputs, inputs)
     down, x = make(inputs, outputs), rows_of(torch.randn(count, inputs))
     topk = TopK(int32(0).repeat(len(x.values), 1), torch.ones(len(x.values), 1))
@@ -79,8 +80,8 @@ def test_matmuls_have_the_same_bits(instruction_set, outputs, inputs, count, mak
         experts.forward(out := poisoned(count, inputs), x, topk)
         yield live(out)
 
-    packed, plain = (list(results(kernels)) for kernels in both(instruction_set))
-    assert same_bits(packed[0], weight.float())
+    packed, plain = (list(results(kernels)) for kernels in both(instruction_set, products))
+    assert products == "int16" or same_bits(packed[0], weight.float())
     assert all(map(same_bits, packed, plain))
     assert not same_bits(packed[1], packed[3])
 

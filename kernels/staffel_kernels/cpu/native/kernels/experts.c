@@ -23,6 +23,8 @@ typedef struct {
     Activation activation;
     // A row for each choice, in sorted order. `sorted` holds the inputs, and later the outputs.
     float *sorted, *gated;
+    float *rounded;  // either of these, for experts with int16 weights
+    int64_t rounded_width;  // 0 if there are none
 } Moe;
 
 typedef struct {
@@ -75,9 +77,33 @@ static Error spread_task(const void *job, int64_t index) {
     return NULL;
 }
 
-static Piece piece_of(const RowBlock *block, const Panels *weights, int64_t index, int64_t count,
-                      const float *x, float *out, int64_t output_count) {
-    return (Piece){
+INLINE InputGroup *rounded_rows(const Moe *call, const RowBlock *block) {
+    return (InputGroup *)(call->rounded + block->first_place * call->rounded_width);
+}
+
+static void round_block(const Moe *call, const RowBlock *block, const float *x, int64_t width) {
+    for (int64_t row = 0; row < block->row_count; row++)
+        KERNEL(round_row)(rounded_rows(call, block) + row, block->row_count,
+                          x + (block->first_place + row) * width, width);
+}
+
+static Error round_inputs_task(const void *job, int64_t index) {
+    const Moe *call = ((const Plan *)job)->call;
+    const RowBlock *block = &((const Plan *)job)->blocks[index];
+    if (is_int16(&block->expert->gate_up)) round_block(call, block, call->sorted, call->x.width);
+    return NULL;
+}
+
+static Error round_gated_task(const void *job, int64_t index) {
+    const Moe *call = ((const Plan *)job)->call;
+    const RowBlock *block = &((const Plan *)job)->blocks[index];
+    if (is_int16(&block->expert->down)) round_block(call, block, call->gated, call->mlp_size);
+    return NULL;
+}
+
+static Piece piece_of(const Moe *call, const RowBlock *block, const Panels *weights, int64_t index,
+                      int64_t count, const float *x, float *out, int64_t output_count) {
+    Piece piece = {
         .weights = weights,
         .first_panel = index % count,
         .piece_count = count,
@@ -88,13 +114,15 @@ static Piece piece_of(const RowBlock *block, const Panels *weights, int64_t inde
         .out_stride = output_count,
         .output_count = output_count,
     };
+    if (is_int16(weights)) piece.x = rounded_rows(call, block), piece.x_stride = block->row_count;
+    return piece;
 }
 
 static Error gate_up_task(const void *job, int64_t index) {
     const Plan *plan = job;
     const Moe *call = plan->call;
     const RowBlock *block = &plan->blocks[index / plan->gate_up_pieces];
-    Piece piece = piece_of(block, &block->expert->gate_up, index, plan->gate_up_pieces,
+    Piece piece = piece_of(call, block, &block->expert->gate_up, index, plan->gate_up_pieces,
                            call->sorted, call->gated, call->mlp_size);
     piece.bias = block->expert->gate_up_bias;
     piece.activation = &call->activation;
@@ -106,8 +134,8 @@ static Error down_task(const void *job, int64_t index) {
     const Plan *plan = job;
     const Moe *call = plan->call;
     const RowBlock *block = &plan->blocks[index / plan->down_pieces];
-    Piece piece = piece_of(block, &block->expert->down, index, plan->down_pieces, call->gated,
-                           call->sorted, call->out.width);
+    Piece piece = piece_of(call, block, &block->expert->down, index, plan->down_pieces,
+                           call->gated, call->sorted, call->out.width);
     piece.bias = block->expert->down_bias;
     KERNEL(matmul_piece)(&piece);
     return NULL;
@@ -133,8 +161,11 @@ static Error combine_task(const void *job, int64_t index) {
 
 static Error run_plan(Pool *pool, const Plan *plan) {
     int64_t row_tasks = divide_up(*plan->call->x.count, TASK_ROWS), blocks = plan->block_count;
+    int64_t rounding_tasks = plan->call->rounded_width ? blocks : 0;
     Error error = pool_run(pool, spread_task, plan, row_tasks);
+    if (!error) error = pool_run(pool, round_inputs_task, plan, rounding_tasks);
     if (!error) error = pool_run(pool, gate_up_task, plan, blocks * plan->gate_up_pieces);
+    if (!error) error = pool_run(pool, round_gated_task, plan, rounding_tasks);
     if (!error) error = pool_run(pool, down_task, plan, blocks * plan->down_pieces);
     return error ? error : pool_run(pool, combine_task, plan, row_tasks);
 }

@@ -23,7 +23,7 @@ static Error piece_task(const void *job, int64_t index) {
     int64_t head = index / plan->piece_count % call->head_count;
     int64_t first_row = index / plan->piece_count / call->head_count * BLOCK_ROWS;
     int64_t output_count = call->out.width / call->head_count;
-    KERNEL(matmul_piece)(&(Piece){
+    Piece piece = {
         .weights = &call->weights[head],
         .first_panel = index % plan->piece_count,
         .piece_count = plan->piece_count,
@@ -35,7 +35,10 @@ static Error piece_task(const void *job, int64_t index) {
         .output_count = output_count,
         .bias = call->bias,
         .activation = plan->activation,
-    });
+    };
+    if (is_int16(call->weights))
+        piece.x = (const InputGroup *)call->x.values + first_row, piece.x_stride = *call->x.count;
+    KERNEL(matmul_piece)(&piece);
     return NULL;
 }
 

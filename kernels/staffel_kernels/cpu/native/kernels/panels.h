@@ -7,7 +7,8 @@
 // With BF16_PAIRS an "input" is two neighbouring ones, and the rows that it meets are pairs too.
 // PACKED is bf16 as packed.h describes it. Its panels vary in size, and are read with `unpack`.
 // FP8, INT4 and FP4 are quantised, as quantised.h describes. WORDS is what `unpack` returns.
-typedef enum { BF16, F16, F32, BF16_PAIRS, PACKED, FP8, INT4, FP4, WORDS } Format;
+// INT16 and PACKED_INT16 are as int16.h describes, and their "inputs" are pairs too.
+typedef enum { BF16, F16, F32, BF16_PAIRS, PACKED, INT16, PACKED_INT16, FP8, INT4, FP4, WORDS } Format;
 
 typedef struct {
     const char *scales;  // panels too, with an "input" for each group's scales and zero points
@@ -23,7 +24,13 @@ typedef struct {
 
 INLINE bool is_quantised(const Panels *panels) { return panels->format >= FP8; }
 
+INLINE bool is_int16(const Panels *panels) {
+    return panels->format == INT16 || panels->format == PACKED_INT16;
+}
+
 INLINE int64_t bytes_per_input(Format format) {
+    if (format == INT16) return PLAIN_PAIR_BYTES;
+    if (format == PACKED_INT16) return PACKED_PAIR_BYTES;
     if (format == PACKED) return CODED_ROW_BYTES;
     if (format == WORDS) return PLAIN_ROW_BYTES;
     if (format >= FP8) return format == FP8 ? TILE_COLUMNS : TILE_COLUMNS / 2;
@@ -34,6 +41,20 @@ INLINE int64_t bytes_per_input(Format format) {
 INLINE const void *panel_at(const Panels *panels, int64_t panel) {
     if (panels->format == PACKED) return panels->bytes + ((const int64_t *)panels->bytes)[panel];
     return panels->bytes + panel * panels->input_count * bytes_per_input(panels->format);
+}
+
+// The start of a group of an int16 panel, where its scales are.
+INLINE const uint8_t *int16_group_at(const Panels *panels, Format format, int64_t panel,
+                                     int64_t group) {
+    int64_t groups = panel * divide_up(panels->input_count, GROUP_PAIRS) + group;
+    int64_t pairs = panel * panels->input_count + group * GROUP_PAIRS;
+    return (const uint8_t *)panels->bytes + groups * SCALES_BYTES + pairs * bytes_per_input(format);
+}
+
+// The int16 weights that a pair of inputs has for the lower or upper 16 outputs.
+INLINE vec load_pairs(Format format, const uint8_t *row, int half) {
+    return format == INT16 ? vec_load((const float *)row + half * LANES)
+                           : vec_unpack_int16(row, half);
 }
 
 // The weights that one input has for the 16 outputs from `column` on.

@@ -129,6 +129,6 @@ INLINE Pass first_pass(const Piece *piece, Strip strip, int64_t pass_count) {
 // Turns to the top tile, and to up to `count` inputs from `first` on.
 INLINE void move_to(Pass *pass, Sums sums, const Piece *piece, int64_t first, int64_t count) {
     pass->sums = sums[0];
-    pass->x = piece->x + first;
+    pass->x = (const float *)piece->x + first;
     pass->input_count = min(count, piece->weights->input_count - first);
 }

@@ -90,6 +90,9 @@ static void matmul_panels(Sums sums, const Piece *piece) {
         return matmul_unquantised(F16, sums, piece);
     case F32:
         return matmul_unquantised(F32, sums, piece);
+    case INT16:
+    case PACKED_INT16:
+        return KERNEL(matmul_int16)(sums, piece);
 #if defined(STAFFEL_AVX512)
     case BF16_PAIRS:
         return matmul_unquantised(BF16_PAIRS, sums, piece);

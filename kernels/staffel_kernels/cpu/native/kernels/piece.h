@@ -1,5 +1,5 @@
 // The unit of work of every matmul with weights: a few panels times a block of rows.
-// Each output is one FMA chain over the inputs, from 0 upwards.
+// Each output is one FMA chain over the inputs, from 0 upwards, or over the groups of int16.h.
 #pragma once
 
 #include "panels.h"
@@ -12,14 +12,13 @@ enum { BLOCK_ROWS = WIDE_TILE_ROWS + BLOCK_TILES * TILE_ROWS };
 // reads several streams faster than one.
 enum { STREAMED_ROWS = 2, STREAMED_PANELS = 3 };
 
-enum { PREFETCH_BYTES = 2048 };  // about what memory delivers within its latency
-
 typedef struct {
     const Panels *weights;
     // It has every `piece_count`th panel, so the next piece goes on in each stream of memory.
     int64_t first_panel, piece_count;
     int64_t row_count;
-    const float *x;
+    // With int16 weights, x holds the InputGroups of round_row, and its stride is between groups.
+    const void *x;
     int64_t x_stride;
     float *out;  // output[0][0]; each panel adds its own offset
     int64_t out_stride, output_count;
@@ -31,7 +30,7 @@ typedef struct {
 typedef float Sums[BLOCK_ROWS][TILE_COLUMNS];
 
 INLINE bool is_streamed(const Panels *weights, int64_t row_count) {
-    return row_count <= STREAMED_ROWS && !is_quantised(weights);
+    return row_count <= STREAMED_ROWS && !is_quantised(weights) && !is_int16(weights);
 }
 
 // How many pieces to cut a matrix into, for each block of rows.
@@ -42,3 +41,9 @@ INLINE int64_t piece_count(const Pool *pool, const Panels *weights, int64_t row_
 }
 
 void KERNEL(matmul_piece)(const Piece *piece);
+
+// Adds to the sums of the piece's one int16 panel.
+void KERNEL(matmul_int16)(Sums sums, const Piece *piece);
+
+// Rounds one of `row_count` rows for that. `out` is the place of its first group.
+void KERNEL(round_row)(InputGroup *out, int64_t row_count, const float *x, int64_t width);

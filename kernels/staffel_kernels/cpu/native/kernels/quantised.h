@@ -61,7 +61,7 @@ INLINE void form_weights(int rows, Format format, bool has_ids, Tile *tile, vec 
                 words[v] = vec_drop_nibble(words[v]);
                 if (!rows) strip[v * STRIP_INPUTS + k + i - inputs.first] = weights[v];
             }
-            tile_add(tile, rows, piece->x + k + i, piece->x_stride, weights);
+            tile_add(tile, rows, (const float *)piece->x + k + i, piece->x_stride, weights);
         }
     }
 }

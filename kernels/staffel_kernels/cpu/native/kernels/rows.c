@@ -1,6 +1,6 @@
 // Kernels that treat each row by itself: embedding look-up, RMS norms, rounding and gathering.
 
-#include "panels.h"
+#include "piece.h"
 
 // Fewer rows than this are not worth handing to another core.
 enum { TASK_ROWS = 8, ROUNDING_ROWS = 32 };
@@ -13,12 +13,31 @@ typedef struct {
     double scale;
 } LookUp;
 
+static void look_up_int16(const LookUp *call, float *out, int64_t index) {
+    Format format = call->weights.format;
+    int column = index % TILE_COLUMNS, half = column / LANES;
+    for (int64_t i = 0; i < call->out.width; i += 2) {
+        const uint8_t *group =
+            int16_group_at(&call->weights, format, index / TILE_COLUMNS, i / GROUP_INPUTS);
+        const uint8_t *row = group + SCALES_BYTES + i / 2 % GROUP_PAIRS * bytes_per_input(format);
+        float scale = from_bits((uint32_t)((const uint16_t *)group)[column] << 16), pairs[LANES];
+        vec_store(pairs, load_pairs(format, row, half));
+        uint32_t pair = to_bits(pairs[column % LANES]);
+        for (int64_t k = i; k < min(i + 2, call->out.width); k++, pair >>= 16)
+            out[k] = (int16_t)pair * scale * (float)call->scale;
+    }
+}
+
 static Error look_up_task(const void *job, int64_t row) {
     const LookUp *call = job;
     int64_t index = call->token_ids.values[row] - call->first_id;
     float *out = row_at(&call->out, row), lanes[LANES];
     if (index < 0 || index >= call->id_count) {
         memset(out, 0, call->out.width * sizeof *out);
+        return NULL;
+    }
+    if (is_int16(&call->weights)) {
+        look_up_int16(call, out, index);
         return NULL;
     }
     PanelReader reader = start_reading(&call->weights, index / TILE_COLUMNS);
@@ -155,17 +174,25 @@ EXPORT Error KERNEL(norm_rows)(Pool *pool, const void *arguments) {
 }
 
 typedef struct {
-    Rows out, x;  // out holds the pairs of vector/pairs.h; an odd row's last one ends in 0
+    Rows out, x;  // out holds the pairs of vector/pairs.h or of int16.h
+    int64_t is_int16;
 } RoundToPairs;
+
+// An odd row's last pair ends in 0.
+static void round_to_bf16(uint16_t *halves, const float *x, int64_t width) {
+    if (width % 2) halves[width] = 0;
+    for (int64_t i = 0; i < width; i++) halves[i] = to_bf16(x[i]);
+}
 
 static Error round_to_pairs_task(const void *job, int64_t index) {
     const RoundToPairs *call = job;
-    int64_t width = call->x.width, end = min((index + 1) * ROUNDING_ROWS, *call->x.count);
+    int64_t end = min((index + 1) * ROUNDING_ROWS, *call->x.count);
     for (int64_t row = index * ROUNDING_ROWS; row < end; row++) {
         const float *x = row_at(&call->x, row);
-        uint16_t *halves = (uint16_t *)row_at(&call->out, row);
-        halves[2 * call->out.width - 1] = 0;
-        for (int64_t i = 0; i < width; i++) halves[i] = to_bf16(x[i]);
+        if (call->is_int16)
+            KERNEL(round_row)((InputGroup *)call->out.values + row, *call->x.count, x, call->x.width);
+        else
+            round_to_bf16((uint16_t *)row_at(&call->out, row), x, call->x.width);
     }
     return NULL;
 }

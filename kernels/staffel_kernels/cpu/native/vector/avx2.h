@@ -146,3 +146,33 @@ INLINE __m256 half_word(__m256 a, int upper) {
 INLINE vec vec_word(vec a, int upper) {
     return (vec){half_word(a.low, upper), half_word(a.high, upper)};
 }
+
+// As assembly, because compilers reorder integer sums, and then spill them.
+INLINE vec vec_dot_int16(const int16_t *pair, vec b, vec sum, bool has_vnni) {
+    (void)has_vnni;
+    __m256 first, second;
+    __asm__("vbroadcastss %[pair], %[second]\n"
+            "vpmaddwd %[low], %[second], %[first]\n"
+            "vpmaddwd %[high], %[second], %[second]\n"
+            "vpaddd %[first], %0, %0\n"
+            "vpaddd %[second], %1, %1"
+            : "+x"(sum.low), "+x"(sum.high), [first] "=&x"(first), [second] "=&x"(second)
+            : [pair] "m"(*(const int16_t(*)[2])pair), [low] "x"(b.low), [high] "x"(b.high));
+    return sum;
+}
+
+INLINE vec vec_from_int32(vec a) {
+    return (vec){_mm256_cvtepi32_ps(_mm256_castps_si256(a.low)),
+                 _mm256_cvtepi32_ps(_mm256_castps_si256(a.high))};
+}
+
+// The multiplication adds two neighbouring bytes' products, so one of the factors is cleared.
+INLINE vec vec_unpack_int16(const uint8_t *row, int half) {
+    __m256i indices = _mm256_loadu_si256((const __m256i *)(row + MAGNITUDES_BYTES));
+    indices = _mm256_and_si256(_mm256_srli_epi16(indices, 4 * half), _mm256_set1_epi8(15));
+    __m256i factors = _mm256_shuffle_epi8(table_load((const uint8_t *)FACTORS), indices);
+    __m256i sizes = _mm256_loadu_si256((const __m256i *)row + half), even = _mm256_set1_epi16(255);
+    __m256i low = _mm256_maddubs_epi16(sizes, _mm256_and_si256(even, factors));
+    __m256i high = _mm256_maddubs_epi16(sizes, _mm256_andnot_si256(even, factors));
+    return (vec){_mm256_castsi256_ps(low), _mm256_castsi256_ps(high)};
+}

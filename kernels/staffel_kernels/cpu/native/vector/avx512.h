@@ -100,3 +100,29 @@ INLINE vec vec_word(vec a, int upper) {
     return _mm512_castsi512_ps(upper ? _mm512_and_si512(bits, _mm512_set1_epi32(-65536))
                                      : _mm512_slli_epi32(bits, 16));
 }
+
+// As assembly, so that no compiler uses VNNI where the processor was not asked for it.
+INLINE vec vec_dot_int16(const int16_t *pair, vec b, vec sum, bool has_vnni) {
+    int32_t both;
+    memcpy(&both, pair, sizeof both);
+    __m512i a = _mm512_set1_epi32(both), products;
+    if (has_vnni)
+        __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    else
+        __asm__("vpmaddwd %3, %2, %1\nvpaddd %1, %0, %0" : "+v"(sum), "=&v"(products) : "v"(a), "v"(b));
+    return sum;
+}
+
+INLINE vec vec_from_int32(vec a) { return _mm512_cvtepi32_ps(_mm512_castps_si512(a)); }
+
+// Both halves of a register hold the bytes. The multiplication adds two neighbouring bytes'
+// products, so the lower half clears the odd factors and the upper half the even ones.
+INLINE vec vec_unpack_int16(const uint8_t *row, int half) {
+    const __m256i *nibbles = (const __m256i *)(row + MAGNITUDES_BYTES);
+    __m512i indices = _mm512_broadcast_i64x4(_mm256_loadu_si256(nibbles));
+    indices = _mm512_and_si512(_mm512_srli_epi16(indices, 4 * half), _mm512_set1_epi8(15));
+    __m512i factors = _mm512_maskz_shuffle_epi8(
+        0xaaaaaaaa55555555, table_load((const uint8_t *)FACTORS), indices);
+    __m512i sizes = _mm512_broadcast_i64x4(_mm256_loadu_si256((const __m256i *)row + half));
+    return _mm512_castsi512_ps(_mm512_maddubs_epi16(sizes, factors));
+}

@@ -161,3 +161,31 @@ INLINE vec vec_decode(Table table, const uint8_t *row) {
 INLINE vec vec_word(vec a, int upper) {
     RETURN_QUADS((Quad)(upper ? (QuadBits)a.quads[q] >> 16 << 16 : (QuadBits)a.quads[q] << 16));
 }
+
+// Here a lane of b holds two int16, and one of the sum an int32: sum + pair[0] * b0 + pair[1] * b1.
+INLINE Quad quad_dot_int16(const int16_t *pair, QuadBits b, QuadBits sum) {
+    QuadInts first = (QuadInts)(b << 16) >> 16, second = (QuadInts)b >> 16;
+    return (Quad)(sum + (QuadBits)(first * pair[0]) + (QuadBits)(second * pair[1]));
+}
+
+// `has_vnni` says that the processor has one instruction for this.
+INLINE vec vec_dot_int16(const int16_t *pair, vec b, vec sum, bool has_vnni) {
+    (void)has_vnni;
+    RETURN_QUADS(quad_dot_int16(pair, (QuadBits)b.quads[q], (QuadBits)sum.quads[q]));
+}
+
+INLINE vec vec_from_int32(vec a) {
+    RETURN_QUADS(__builtin_convertvector((QuadInts)a.quads[q], Quad));
+}
+
+// The lower or upper half of a packed row of int16.h, as that of the plain row.
+INLINE vec vec_unpack_int16(const uint8_t *row, int half) {
+    int16_t words[2 * LANES];
+    for (int word = 0; word < 2 * LANES; word++) {
+        int place = place_of_word(word), index = row[MAGNITUDES_BYTES + place] >> 4 * half & 15;
+        words[word] = row[half * 2 * LANES + place] * FACTORS[index];
+    }
+    vec unpacked;
+    memcpy(&unpacked, words, sizeof unpacked);
+    return unpacked;
+}

@@ -110,6 +110,13 @@ _Static_assert(TILE_ROWS <= 8, "WITH_CONSTANT_ROWS needs a case for every height
 
 enum { CACHE_LINE_BYTES = 64 };
 
+// About what memory delivers to a core within its latency, as measured on Zen 5 and on Zen 3.
+#if defined(STAFFEL_AVX512)
+enum { PREFETCH_BYTES = 5120 };
+#else
+enum { PREFETCH_BYTES = 2048 };
+#endif
+
 // These take integers because an address may lie past the end of its buffer.
 INLINE void prefetch_to_l1(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 3); }
 INLINE void prefetch_to_l2(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }

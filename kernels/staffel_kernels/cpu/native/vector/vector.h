@@ -5,6 +5,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "int16.h"
 #include "packed.h"
 
 enum { LANES = 16 };
