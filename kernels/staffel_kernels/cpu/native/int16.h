@@ -5,6 +5,8 @@
 // rounded, so that its Euclidean norm stays below a limit. The product of the two limits is below
 // 2^31, so by the Cauchy-Schwarz inequality a group's sum is exact in int32, in any order.
 // The groups' sums are scaled back and added in float32, from the first upwards.
+// As in an RMS norm, inputs are squared in float32: a norm above 2^64 gives NaN, and one below
+// 2^-50 loses precision.
 //
 // Rounded inputs are [group, row], so that a tile's rows lie at fixed offsets. A panel of weights
 // is padded with zeros to a multiple of 16 pairs of inputs, and has for each group:

@@ -36,7 +36,7 @@ static Error piece_task(const void *job, int64_t index) {
         .bias = call->bias,
         .activation = plan->activation,
     };
-    if (is_int16(call->weights))
+    if (is_int16(call->weights))  // which have only one head
         piece.x = (const InputGroup *)call->x.values + first_row, piece.x_stride = *call->x.count;
     KERNEL(matmul_piece)(&piece);
     return NULL;

@@ -37,7 +37,7 @@ INLINE int64_t bytes_per_input(Format format) {
     return TILE_COLUMNS * (format >= F32 ? 4 : 2);
 }
 
-// The start of a panel. For `panel == panel_count` it is the end of the last one.
+// The start of a panel that is not int16. For `panel == panel_count` it is the end of the last one.
 INLINE const void *panel_at(const Panels *panels, int64_t panel) {
     if (panels->format == PACKED) return panels->bytes + ((const int64_t *)panels->bytes)[panel];
     return panels->bytes + panel * panels->input_count * bytes_per_input(panels->format);
