@@ -185,12 +185,16 @@ def test_a_budget_holds_across_routers_and_restarts(team):
 def test_a_job_waits_for_its_keys_budget(team):
     secret = create(team, "queued-budget", budget_tokens=100)
     job = queue.submit(team, [[n] for n in range(1, 1500)], 100, api_key=secret)
-    eventually(lambda: queue.get(team, job).succeeded_count)
-    eventually(lambda: not any(router["running_items"] for router in team.status("router")), 60)
-    time.sleep(0.5)
-    done = queue.get(team, job).succeeded_count
-    time.sleep(2)
-    assert queue.get(team, job).succeeded_count == done < job.item_count
+
+    def count_once_it_stands():
+        """Routers learn of the spending about a second late, so a shorter pause proves nothing."""
+        before = queue.get(team, job).succeeded_count
+        time.sleep(2)
+        is_running = any(router["running_items"] for router in team.status("router"))
+        return not is_running and queue.get(team, job).succeeded_count == before and before
+
+    done = eventually(count_once_it_stands, 60)
+    assert done < job.item_count
     team.http("POST", f"{KEYS}/{key_id_of(secret)}", json={"budget_tokens": None})
     eventually(lambda: queue.get(team, job).succeeded_count > done)
     queue.service_of(team).CancelJob(jobs_pb2.CancelJobRequest(id=job.id))
