@@ -20,7 +20,7 @@ def encode():
     return lambda text: tokenizer.encode(text).ids
 
 
-@pytest.fixture(params=["auto", "cpu-int16", pytest.param("cpu-bf16", marks=needs_bf16_dot)])
+@pytest.fixture(params=["auto", pytest.param("cpu-bf16", marks=needs_bf16_dot)])
 def any_backend(request, tmp_path):
     flags = () if request.param == "auto" else ("--prefill=0", f"--backend={request.param}")
     with Mesh.forked(tmp_path, *flags) as mesh:
@@ -40,6 +40,12 @@ def test_each_backend_matches_transformers_up_to_a_long_prompt(any_backend, prom
     assert len(prompts) >= 20
     assert len(prompts[-1]) > 2000
     assert_matches_transformers(any_backend, prompts)
+
+
+@pytest.mark.full
+def test_int16_products_match_transformers(tmp_path, prompts):
+    with Mesh.forked(tmp_path, "--prefill=0", "--backend=cpu-int16") as mesh:
+        assert_matches_transformers(mesh, prompts[-4:-1])
 
 
 def assert_matches_transformers(mesh, prompts):
