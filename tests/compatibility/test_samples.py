@@ -1,4 +1,4 @@
-"""What release 0.1.0 stored still opens. Add a sample for a new version, and never change one."""
+"""What users have stored still opens. Add a sample for a new version, and never change one."""
 
 import hashlib
 import shutil
@@ -13,6 +13,7 @@ from staffel.database.keys import read_keys
 from staffel.settings.schema import DatabaseSettings
 from staffel_engine.checkpoint.compressed_file import CompressedFile
 from staffel_services.kv_transfer.disk_folder import DiskFolder
+from staffel_services.router.protocols.opaque_reasoning import unpack_reasoning
 from staffel_services.worker.store.block_file import HEADER_BYTES, header_of
 from tests.support import queue
 from tests.support.mesh import Mesh
@@ -39,6 +40,10 @@ def test_each_format_opens(folder):
     with closing(Database(DatabaseSettings(state_dir=folder))) as database:
         assert [key.matches(KEY) for key in read_keys(database)] == [True]
     assert REVISION == "4", "a new version needs a sample of its own"
+
+
+def test_reasoning_that_a_client_kept_opens():
+    assert unpack_reasoning("staffel1R3LDtsOfZT8KMiA+IDEsIHNvIOKckw==") == "Größe?\n2 > 1, so ✓"
 
 
 @pytest.mark.full

@@ -40,7 +40,4 @@ static const int8_t FACTORS[16] = {1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -1
 INLINE int place_of_word(int word) { return word % 16 * 2 + word / 16; }
 
 // Rounds to nearest, ties to even. Adding this number leaves the integer in a float's lowest bits.
-INLINE int16_t to_int16(float x) {
-    union { float value; uint32_t bits; } sum = {x + 0x1.8p23f};
-    return (int16_t)sum.bits;
-}
+INLINE int16_t to_int16(float x) { return (int16_t)to_bits(x + 0x1.8p23f); }

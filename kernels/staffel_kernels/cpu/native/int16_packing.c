@@ -33,14 +33,11 @@ static float choose_scale(const float *weights) {
 
 // Pads the weights with zeros, and returns their scale as bf16.
 static uint16_t round_weights(int16_t *out, const uint16_t *words, int64_t count) {
-    union { float values[GROUP_INPUTS]; uint32_t bits[GROUP_INPUTS]; } weights = {0};
-    for (int64_t k = 0; k < count; k++) weights.bits[k] = (uint32_t)words[k] << 16;
-    union { float value; uint32_t bits; } scale = {choose_scale(weights.values)};
-    bool is_finite = !isnan(scale.value);
-    float inverse = 1 / scale.value;
-    for (int k = 0; k < GROUP_INPUTS; k++)
-        out[k] = is_finite ? to_int16(weights.values[k] * inverse) : 0;
-    return scale.bits >> 16;
+    float weights[GROUP_INPUTS] = {0};
+    for (int64_t k = 0; k < count; k++) weights[k] = from_bits((uint32_t)words[k] << 16);
+    float scale = choose_scale(weights), inverse = 1 / scale;
+    for (int k = 0; k < GROUP_INPUTS; k++) out[k] = isnan(scale) ? 0 : to_int16(weights[k] * inverse);
+    return to_bits(scale) >> 16;
 }
 
 static void write_plain(uint8_t *row, const Group group, int pair) {

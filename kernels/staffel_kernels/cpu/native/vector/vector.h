@@ -3,7 +3,6 @@
 #pragma once
 
 #include <math.h>
-#include <string.h>
 
 #include "int16.h"
 #include "packed.h"
@@ -19,18 +18,6 @@ enum { LANES = 16 };
 #define UNROLL _Pragma("GCC unroll 16")
 #define ROLLED _Pragma("GCC unroll 1")
 #endif
-
-INLINE uint32_t to_bits(float x) {
-    uint32_t bits;
-    memcpy(&bits, &x, sizeof bits);
-    return bits;
-}
-
-INLINE float from_bits(uint32_t bits) {
-    float x;
-    memcpy(&x, &bits, sizeof x);
-    return x;
-}
 
 // Rounds to nearest, ties to even.
 INLINE uint16_t to_bf16(float x) {
