@@ -64,6 +64,15 @@ static void sort_choices(Plan *plan, int64_t *next, int64_t choice_count) {
     }
 }
 
+// Cuts all the blocks as suits one of the mean height. In a batch, most experts still get few rows.
+static void cut_into_pieces(const Pool *pool, Plan *plan) {
+    int64_t rows = 0;
+    for (int64_t i = 0; i < plan->block_count; i++) rows += plan->blocks[i].row_count;
+    rows /= max(1, plan->block_count);
+    plan->gate_up_pieces = piece_count(pool, &plan->call->experts->gate_up, rows);
+    plan->down_pieces = piece_count(pool, &plan->call->experts->down, rows);
+}
+
 static Error spread_task(const void *job, int64_t index) {
     const Plan *plan = job;
     const Moe *call = plan->call;
@@ -178,12 +187,11 @@ EXPORT Error KERNEL(experts)(Pool *pool, const void *arguments) {
         .call = call,
         .places = calloc(choice_count + call->expert_count, sizeof *plan.places),
         .blocks = malloc((call->expert_count + choice_count / BLOCK_ROWS) * sizeof *plan.blocks),
-        .gate_up_pieces = piece_count(pool, &call->experts->gate_up, count),
-        .down_pieces = piece_count(pool, &call->experts->down, count),
     };
     Error error = OUT_OF_MEMORY;
     if (plan.places && plan.blocks) {
         sort_choices(&plan, plan.places + choice_count, choice_count);
+        cut_into_pieces(pool, &plan);
         error = run_plan(pool, &plan);
     }
     free(plan.places);

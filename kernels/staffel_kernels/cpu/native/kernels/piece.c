@@ -6,10 +6,6 @@
 
 enum { BURST_INPUTS = 16 };
 
-#define EACH_PANEL(piece)                                                           \
-    for (int64_t panel = (piece)->first_panel; panel < (piece)->weights->panel_count; \
-         panel += (piece)->piece_count)
-
 // For one wide tile. It takes turns on the panels, if there are several.
 INLINE void matmul_in_bursts(int rows, Format format, Sums sums, const Piece *piece) {
     if (rows > WIDE_TILE_ROWS) return;
@@ -19,7 +15,7 @@ INLINE void matmul_in_bursts(int rows, Format format, Sums sums, const Piece *pi
     bool has_bursts = rows <= STREAMED_ROWS;
     int64_t input_count = piece->weights->input_count;
     int64_t length = has_bursts ? BURST_INPUTS : input_count;
-    Reading how = {format, NO_STRIP, has_bursts ? PREFETCH_BYTES / 2 : PREFETCH_BYTES};
+    Reading how = {format, NO_STRIP, has_bursts ? STREAM_PREFETCH_BYTES : PREFETCH_BYTES};
     Pass pass = {.x_stride = piece->x_stride};
     for (int64_t first = 0; first < input_count; first += length) {
         move_to(&pass, sums, piece, first, length);
@@ -128,7 +124,7 @@ static void write_swiglu(const Piece *piece, int64_t panel, const float *sums) {
     }
 }
 
-// The piece must have only one panel, unless it is streamed.
+// The piece must have no more panels than are read side by side.
 static void compute(const Piece *piece) {
     _Alignas(64) Sums sums;
     int64_t row = 0;
@@ -144,7 +140,8 @@ static void compute(const Piece *piece) {
 
 // A layer's experts are all cut alike, though their formats and row counts may differ.
 void KERNEL(matmul_piece)(const Piece *piece) {
-    if (is_streamed(piece->weights, piece->row_count)) return compute(piece);
+    int64_t count = divide_up(piece->weights->panel_count - piece->first_panel, piece->piece_count);
+    if (count <= side_by_side(piece->weights, piece->row_count)) return compute(piece);
     Piece single = *piece;
     single.piece_count = piece->weights->panel_count;
     EACH_PANEL(piece) {
