@@ -56,9 +56,13 @@ def test_the_next_mesh_removes_what_one_killed_with_its_janitor_left(tmp_path, m
     with Mesh.fake(tmp_path, model) as killed:
         store, launcher = killed.store_folder, psutil.Process(killed.process.pid)
         launcher.suspend()
-        for process in [*launcher.children(), launcher]:
-            process.kill()
-    assert store.exists()
+        children = launcher.children()
+        for child in children:
+            child.kill()
+        eventually(lambda: all(map(is_gone, children)))
+        # Once the launcher's lock is gone, another test's mesh may be the next one.
+        assert store.exists()
+        launcher.kill()
     with Mesh.fake(tmp_path, model):
         assert not store.exists()
 
