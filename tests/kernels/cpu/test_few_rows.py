@@ -6,32 +6,28 @@ import torch
 from staffel_kernels.cpu import CpuKernels
 from staffel_kernels.interface.shapes import Routing
 from staffel_kernels.interface.weights import ExpertWeights
-from tests.kernels.buffers import live, poisoned, rows_of, same_bits
+from tests.kernels.buffers import same_bits
 from tests.kernels.cpu.test_experts import mix, route
+from tests.kernels.cpu.test_quantised import products
 from tests.kernels.instruction_sets import each_instruction_set
 from tests.kernels.weights import with_outliers
 
 INPUTS, BATCH_ROWS = 170, 20  # a whole int16 group and a padded one
 
 
-def product(layer, width, x):
-    layer.matmul(out := poisoned(len(x), width), rows_of(x))
-    return live(out)
-
-
 @each_instruction_set
-@pytest.mark.parametrize("products", ["float32", "int16"])
+@pytest.mark.parametrize("kind", ["float32", "int16"])
 @pytest.mark.parametrize("packed", [False, True])
-def test_every_number_of_panels(instruction_set, products, packed):
+def test_every_number_of_panels(instruction_set, kind, packed):
     torch.manual_seed(0)
-    kernels = CpuKernels(2, instruction_set, products, packed=packed)
+    kernels = CpuKernels(2, instruction_set, kind, packed=packed)
     x = torch.randn(BATCH_ROWS, INPUTS)
     for width in range(13, 320, 32):
         gate, up = with_outliers(width, INPUTS), with_outliers(width, INPUTS)
         for layer in kernels.matrix(up, torch.randn(width)), kernels.swiglu(gate, up):
-            expected = product(layer, width, x)
-            assert same_bits(product(layer, width, x[:1]), expected[:1])
-            assert same_bits(product(layer, width, x[:2]), expected[:2])
+            expected = products(layer, x, width)
+            assert same_bits(products(layer, x[:1], width), expected[:1])
+            assert same_bits(products(layer, x[:2], width), expected[:2])
 
 
 @each_instruction_set

@@ -11,9 +11,10 @@ from staffel_kernels.interface.shapes import Routing
 from staffel_kernels.interface.weights import ExpertWeights
 from staffel_kernels.reference import ReferenceKernels
 from tests.kernels import weights as made
-from tests.kernels.buffers import live, poisoned, rows_of, same_bits
+from tests.kernels.buffers import same_bits
 from tests.kernels.cpu.test_experts import int4, mix, route
 from tests.kernels.cpu.test_packed import unpacked
+from tests.kernels.cpu.test_quantised import products
 from tests.kernels.instruction_sets import INSTRUCTION_SETS, each_instruction_set
 
 GROUP = 128
@@ -26,8 +27,7 @@ def kernels(request):
 
 
 def product(kernels, weight, x):
-    kernels.matrix(weight).matmul(out := poisoned(len(x), len(weight)), rows_of(x))
-    return live(out)
+    return products(kernels.matrix(weight), x, len(weight))
 
 
 def group_norms(values):
