@@ -14,6 +14,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "staffel_pool_share": (None, [c_void_p, c_void_p, c_int64]),
     "staffel_pool_thread_count": (c_int, [c_void_p]),
     "staffel_pool_destroy": (None, [c_void_p]),
+    "staffel_set_time_slice": (None, [c_int64]),
     "staffel_run": (c_char_p, [c_void_p, c_void_p, c_int64]),
     "staffel_pack": (c_int64, [c_void_p, c_int64, c_void_p, c_int64, c_int64, c_int64]),
     "staffel_pack_int16": (c_int64, [c_void_p, c_bool, c_void_p, c_int64, c_int64, c_int64]),
@@ -42,3 +43,8 @@ def instruction_sets() -> list[str]:
 def has_bf16_dot() -> bool:
     """Whether this processor has AVX-512's dot product of bf16 pairs."""
     return "avx512" in instruction_sets() and bool(load_library().staffel_has_bf16_dot())
+
+
+def set_time_slice(seconds: float) -> None:
+    """Ask Linux for this time slice, for the calling thread and those that it starts."""
+    load_library().staffel_set_time_slice(round(seconds * 1e9))

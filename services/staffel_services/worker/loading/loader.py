@@ -1,7 +1,6 @@
 """Loads a worker's model, or one rank's shard. Only this imports the engine's torch code."""
 
 import logging
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -48,7 +47,7 @@ from staffel_services.model_files import (
 from staffel_services.text.overrides import read_overrides
 from staffel_services.worker.loaded_model import LoadedModel
 from staffel_services.worker.loading.agreement import min_capacity, require_same, together
-from staffel_services.worker.loading.core_board import PREFILL_NICENESS, CoreBoard, CoreLender
+from staffel_services.worker.loading.core_board import CoreBoard, CoreLender, yield_to_streams
 from staffel_services.worker.loading.gpu import Gpu, GpuMeter, choose_gpu
 from staffel_services.worker.loading.rank_process import exit_rank, ranks_on_this_host
 from staffel_services.worker.loading.shared_weights import SharedWeights
@@ -90,7 +89,7 @@ def load_model(settings: WorkerSettings, generates: bool = True) -> LoadedModel:
         if generates:
             lender = CoreLender(board, settings.inter_token_seconds)
         else:
-            os.nice(PREFILL_NICENESS)  # this thread's, which the engine's threads inherit
+            yield_to_streams()
     return LoadedModel(
         tokenizer_files=read_tokenizer_files(folder) | read_overrides(settings),
         runner=Leader(loaded.rank) if loaded.rank else loaded.runner,
