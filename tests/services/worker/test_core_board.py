@@ -74,6 +74,13 @@ def test_busy_workers_split_the_cores_until_one_is_killed(make_board):
     assert (kernels.thread_count, board.is_prefill_busy) == (6, False)
 
 
+def test_a_successor_takes_over_and_clears_a_dead_workers_flag(make_board):
+    path, board = make_board()
+    for is_busy in True, False:
+        with neighbour(path, is_busy):
+            assert bool(board.flags[1]) == is_busy
+
+
 @pytest.mark.parametrize(("is_busy", "is_prefill"), [(False, True), (True, False)])
 def test_decode_lends_its_cores_only_to_a_busy_prefill_worker(make_board, is_busy, is_prefill):
     path, board = make_board()
